@@ -1,0 +1,189 @@
+//! A cluster, as its file describes it.
+
+use crate::error::{ConfigError, Located, Source};
+use crate::selection::Selection;
+use secrecy::SecretString;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use trailgate_protocol::link::RouteId;
+use trailgate_protocol::status::ActorId;
+
+#[derive(Debug)]
+pub struct Cluster {
+    /// Relative paths start here.
+    pub folder: PathBuf,
+    /// When unset, the id comes from the cluster's certificate authority.
+    pub id: Option<String>,
+    pub nodes: BTreeMap<String, Node>,
+    pub databases: BTreeMap<String, Database>,
+    pub routes: Vec<Route>,
+    pub(crate) source: Source,
+}
+
+#[derive(Debug)]
+pub struct Node {
+    pub(crate) address: Option<Located<String>>,
+    pub(crate) listen: Option<Located<String>>,
+    pub(crate) data_dir: Option<Located<String>>,
+}
+
+#[derive(Debug)]
+pub struct Database {
+    pub node: String,
+    pub trail: TrailLimits,
+    pub(crate) url: Located<SecretString>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct TrailLimits {
+    /// How long a segment is kept once it is sealed, even if every route has applied it.
+    pub retain: Duration,
+    /// When unset, the trail may grow until a tenth of its disk is left.
+    pub max_bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Route {
+    pub id: RouteId,
+    pub source_node: String,
+    pub target_node: String,
+    pub selection: Selection,
+    pub load: LoadMode,
+    pub truncate: TruncatePolicy,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum LoadMode {
+    /// Copy existing rows, and refuse a target table that has any.
+    #[default]
+    Empty,
+    Replace,
+    Merge,
+    /// Copy nothing, and start from when the route is first run.
+    None,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum TruncatePolicy {
+    #[default]
+    Apply,
+    Ignore,
+    Stop,
+}
+
+impl Cluster {
+    pub fn read(path: &Path) -> Result<Self, ConfigError> {
+        let unreadable = |error: std::io::Error| {
+            let help = match error.kind() {
+                std::io::ErrorKind::NotFound => "name the file with --config, or write one with `trailgate init`",
+                std::io::ErrorKind::InvalidData => "save the file as UTF-8",
+                _ => "check the file's permissions",
+            };
+            ConfigError::new(format!("cannot read {}: {error}", path.display()), help)
+        };
+        let text = std::fs::read_to_string(path).map_err(unreadable)?;
+        let folder = std::path::absolute(path).map_err(unreadable)?.parent().map(PathBuf::from).unwrap_or_default();
+        Self::parse(&path.display().to_string(), &text, folder)
+    }
+
+    fn expanded(&self, value: &Located<String>) -> Result<String, ConfigError> {
+        crate::expand::expand(&value.value, &self.folder, false).map_err(|error| self.source.locate(error, &value.span))
+    }
+
+    fn host_and_port(&self, value: Option<&Located<String>>) -> Result<Option<String>, ConfigError> {
+        let Some(value) = value else { return Ok(None) };
+        let text = self.expanded(value)?;
+        crate::parse::check_address(&text).map_err(|error| self.source.locate(error, &value.span))?;
+        Ok(Some(text.trim().into()))
+    }
+
+    pub fn node(&self, name: &str) -> Result<&Node, ConfigError> {
+        self.nodes.get(name).ok_or_else(|| ConfigError::unknown("node", name, self.nodes.keys()))
+    }
+
+    pub fn database(&self, name: &str) -> Result<&Database, ConfigError> {
+        self.databases.get(name).ok_or_else(|| ConfigError::unknown("database", name, self.databases.keys()))
+    }
+
+    /// Where others reach `node`, if they can.
+    pub fn address(&self, node: &str) -> Result<Option<String>, ConfigError> {
+        self.host_and_port(self.node(node)?.address.as_ref())
+    }
+
+    /// What `node` binds, if it is not its address.
+    pub fn listen(&self, node: &str) -> Result<Option<String>, ConfigError> {
+        self.host_and_port(self.node(node)?.listen.as_ref())
+    }
+
+    pub fn data_dir(&self, node: &str) -> Result<PathBuf, ConfigError> {
+        Ok(match &self.node(node)?.data_dir {
+            Some(folder) => self.folder.join(self.expanded(folder)?),
+            None => self.folder.join("data").join(node),
+        })
+    }
+
+    /// Expands the URL's variables, so call it only on the host that uses the database.
+    pub fn url(&self, database: &str) -> Result<SecretString, ConfigError> {
+        let url = &self.database(database)?.url;
+        let expanded = crate::expand::expand(secrecy::ExposeSecret::expose_secret(&url.value), &self.folder, true);
+        expanded.map(Into::into).map_err(|error| self.source.locate(error, &url.span))
+    }
+
+    /// An error that points at a database's URL.
+    pub fn url_error(&self, database: &str, message: &str, help: &str) -> ConfigError {
+        let error = ConfigError::new(message, help);
+        match self.databases.get(database) {
+            Some(database) => self.source.locate(error, &database.url.span),
+            None => error,
+        }
+    }
+
+    pub fn route(&self, id: &RouteId) -> Option<&Route> {
+        self.routes.iter().find(|route| route.id == *id)
+    }
+
+    pub fn routes_from(&self, database: &str) -> impl Iterator<Item = &Route> {
+        self.routes.iter().filter(move |route| route.id.from == database)
+    }
+
+    /// The routes that `FLOW [--from DATABASE] [--to DATABASE]` names.
+    pub fn choose(&self, flow: Option<&str>, from: Option<&str>, to: Option<&str>) -> Result<Vec<&Route>, ConfigError> {
+        let mut routes: Vec<&Route> = self.routes.iter().collect();
+        let criteria: [(&str, Option<&str>, NamePart); 3] =
+            [("flow", flow, |id| &id.flow), ("source", from, |id| &id.from), ("target", to, |id| &id.to)];
+        for (what, wanted, part) in criteria {
+            let Some(wanted) = wanted else { continue };
+            let known: BTreeSet<&String> = routes.iter().map(|route| part(&route.id)).collect();
+            if !known.iter().any(|name| *name == wanted) {
+                return Err(ConfigError::unknown(what, wanted, known));
+            }
+            routes.retain(|route| part(&route.id) == wanted);
+        }
+        Ok(routes)
+    }
+
+    /// The nodes that share a route with `node`, itself included if it is both ends of one.
+    pub fn peers_of(&self, node: &str) -> BTreeSet<&str> {
+        let ends = self.routes.iter().flat_map(|r| [(&r.source_node, &r.target_node), (&r.target_node, &r.source_node)]);
+        ends.filter(|(near, _)| *near == node).map(|(_, far)| far.as_str()).collect()
+    }
+
+    /// Every actor of the cluster with its node, in the order in which changes pass through them.
+    pub fn actors(&self) -> Vec<(&str, ActorId)> {
+        let mut actors = Vec::new();
+        for (name, database) in &self.databases {
+            for (nth, route) in self.routes_from(name).enumerate() {
+                if nth == 0 {
+                    actors.push((database.node.as_str(), ActorId::Capture(name.clone())));
+                }
+                actors.push((&route.source_node, ActorId::Pump(route.id.clone())));
+                actors.push((&route.target_node, ActorId::Collector(route.id.clone())));
+                actors.push((&route.target_node, ActorId::Applier(route.id.clone())));
+            }
+        }
+        actors
+    }
+}
+
+type NamePart = fn(&RouteId) -> &String;

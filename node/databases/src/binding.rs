@@ -1,0 +1,114 @@
+//! Matches a source table's columns to a target's, by name, and says which values need fitting.
+
+use trailgate_protocol::fault::Fault;
+use trailgate_protocol::fold::Folding;
+use trailgate_protocol::row::Cell;
+use trailgate_protocol::schema::{Column, Definition, Kind, Table};
+use trailgate_protocol::value::Misfit;
+
+/// `E` is what the engine needs to know to write the column.
+#[derive(Debug, Clone)]
+pub(crate) struct TargetColumn<E> {
+    pub column: Column,
+    /// The target computes it, so it is never written.
+    pub generated: bool,
+    /// An insert must give it a value.
+    pub required: bool,
+    pub engine: E,
+}
+
+#[derive(Debug)]
+pub(crate) struct Binding<E> {
+    pub table: Table,
+    /// One for each of the source's columns, in the source's order.
+    pub columns: Vec<TargetColumn<E>>,
+    /// The column has the same type on both sides, so its cells pass as they are.
+    pub same_type: Vec<bool>,
+    has_own_columns: bool,
+}
+
+/// The one of `names` that is `wanted`, or else the only one that is but for letter case.
+pub(crate) fn find_name<'n>(names: impl Iterator<Item = &'n str> + Clone, wanted: &str) -> Option<usize> {
+    names.clone().position(|name| name == wanted).or_else(|| {
+        let mut alike = names.enumerate().filter(|(_, name)| name.eq_ignore_ascii_case(wanted));
+        alike.next().filter(|_| alike.next().is_none()).map(|(index, _)| index)
+    })
+}
+
+pub(crate) fn unlogged_column(table: &Table, column: &str) -> Fault {
+    Fault::definite("the source's log does not carry a generated column")
+        .table(&table.name)
+        .column(column)
+        .remedy("create the target table yourself, with the column generated there too or without it")
+}
+
+impl<E: Clone> Binding<E> {
+    pub fn new(table: &Table, engine: &str, target: &[TargetColumn<E>]) -> Result<Self, Fault> {
+        let mismatch = |column: &str, cause: String, remedy: &str| {
+            Fault::definite("the target table does not match the source's").table(&table.name).column(column).cause(cause).remedy(remedy)
+        };
+        let (mut columns, mut same_type, mut used) = (Vec::new(), Vec::new(), vec![false; target.len()]);
+        for source in &table.columns {
+            let found = find_name(target.iter().map(|target| target.column.name.as_str()), &source.name);
+            let Some(index) = found.filter(|&index| !std::mem::replace(&mut used[index], true)) else {
+                return Err(mismatch(&source.name, "the target has no such column".into(), "add it on the target"));
+            };
+            let found = &target[index].column;
+            let same = table.engine == engine && found.native_type == source.native_type && found.kind == source.kind;
+            if !same && found.kind == Kind::Opaque {
+                let cause = format!("{} may not be stored exactly as {}", source.native_type, found.native_type);
+                return Err(mismatch(&source.name, cause, "give the target's column the source's type, or a text type"));
+            }
+            columns.push(target[index].clone());
+            same_type.push(same);
+        }
+        let own: Vec<_> = target.iter().zip(used).filter(|(column, used)| !used && !column.generated).collect();
+        if let Some((unfilled, _)) = own.iter().find(|(column, _)| column.required) {
+            let cause = "the source has no such column, and the target's is NOT NULL with no default".into();
+            return Err(mismatch(&unfilled.column.name, cause, "give it a default, or let it be NULL"));
+        }
+        Ok(Self { table: table.clone(), columns, same_type, has_own_columns: !own.is_empty() })
+    }
+
+    /// Refuses a target that could not take `definition`'s rows.
+    pub fn check(definition: &Definition, engine: &str, target: &[TargetColumn<E>]) -> Result<(), Fault> {
+        let is_stored = |name: &&String| target.iter().any(|t| !t.generated && t.column.name.eq_ignore_ascii_case(name));
+        match definition.unlogged_columns.iter().find(is_stored) {
+            Some(column) => Err(unlogged_column(&definition.table, column)),
+            None => Self::new(&definition.table, engine, target).map(drop),
+        }
+    }
+
+    pub fn folding(&self) -> Folding {
+        match (self.table.key.is_empty(), self.has_own_columns) {
+            (false, _) => Folding::ByKey(self.table.key.clone()),
+            (true, false) => Folding::Multiset,
+            // As a delete and an insert, an update would lose the columns that only the target has.
+            (true, true) => Folding::Inserts,
+        }
+    }
+
+    /// The columns that an insert gives values to.
+    pub fn written(&self) -> impl Iterator<Item = usize> + Clone {
+        (0..self.columns.len()).filter(|&index| !self.columns[index].generated)
+    }
+
+    /// The columns that tell which row a change means.
+    pub fn identifying(&self) -> Vec<usize> {
+        if self.table.key.is_empty() { self.written().collect() } else { self.table.key.clone() }
+    }
+
+    pub fn misfit(&self, index: usize, cell: Cell<'_>, why: Misfit) -> Fault {
+        let target = &self.columns[index].column;
+        Fault::definite("a value does not fit the target")
+            .column(&self.table.columns[index].name)
+            .cause(format!("{cell} {why}, and the target's column is {}", target.native_type))
+            .remedy("change the target's column to a type that holds the value")
+    }
+
+    /// The log left out a value without which the row cannot be written or found.
+    pub fn absent(&self, index: usize) -> Fault {
+        Fault::schema_changed(&self.table.name, "the log no longer holds the values that identify a row")
+            .column(&self.table.columns[index].name)
+    }
+}

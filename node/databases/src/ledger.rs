@@ -1,0 +1,166 @@
+//! The applier's checkpoint: one row in the target, moved in the same transaction as the data.
+//!
+//! The move is conditional on the row's previous value. Were it not, an applier that was paused while
+//! its replacement ran would wake and apply the same batch a second time. The record of each table's
+//! load is fenced in the same way.
+
+use crate::TargetScope;
+use trailgate_protocol::fault::Fault;
+use trailgate_protocol::position::{Bookmark, Checkpoint, History, Position, Stamp};
+use trailgate_protocol::schema::{Table, TableName};
+
+const FORMAT_VERSION: &str = "1";
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Progress {
+    pub checkpoint: Option<Checkpoint>,
+    pub tables: Vec<LoadedTable>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LoadedTable {
+    /// The source's table, as it was when loaded.
+    pub table: Table,
+    /// The load holds its changes up to here. `None` when it is to be copied again.
+    pub position: Option<Position>,
+}
+
+/// What a target remembers of one route. Writes belong to the caller's transaction.
+pub trait Ledger {
+    /// Changes nothing, and is empty where nothing has been set up.
+    fn progress(&mut self) -> Result<Progress, Fault>;
+    fn move_checkpoint(&mut self, from: Option<&Checkpoint>, to: &Checkpoint) -> Result<(), Fault>;
+    fn drop_checkpoint(&mut self) -> Result<(), Fault>;
+    /// Fails if another applier has recorded a load of this table first.
+    fn record_load(&mut self, table: &Table, position: &Position) -> Result<(), Fault>;
+    fn mark_for_reload(&mut self, table: &TableName) -> Result<(), Fault>;
+    fn forget_table(&mut self, table: &TableName) -> Result<(), Fault>;
+}
+
+pub(crate) type TextRow = Vec<Option<String>>;
+
+/// What an SQL engine provides to get a [`Ledger`]. Parameters are `$1`, `$2`, ... in order of first use.
+pub(crate) trait LedgerSql {
+    fn scope(&self) -> &TargetScope;
+    /// The quoted name of one of Trailgate's own tables.
+    fn own_table(&self, name: &str) -> String;
+    fn has_ledger(&mut self) -> Result<bool, Fault>;
+    fn select(&mut self, sql: &str, parameters: &[&str]) -> Result<Vec<TextRow>, Fault>;
+    fn change(&mut self, sql: &str, parameters: &[&str]) -> Result<u64, Fault>;
+}
+
+pub(crate) fn create_statements(target: &impl LedgerSql) -> [String; 2] {
+    let create = |name: &str, rest: &str| {
+        let table = target.own_table(name);
+        format!("CREATE TABLE IF NOT EXISTS {table} (cluster text NOT NULL, route text NOT NULL, format text NOT NULL, {rest})")
+    };
+    [
+        create("checkpoints", "history text NOT NULL, position text NOT NULL, last_at text NOT NULL, last_unix_micros text NOT NULL, PRIMARY KEY (cluster, route)"),
+        create("loaded_tables", "schema_name text NOT NULL, table_name text NOT NULL, position text, description text NOT NULL, PRIMARY KEY (cluster, route, schema_name, table_name)"),
+    ]
+}
+
+pub(crate) fn unreadable_record() -> Fault {
+    Fault::definite("one of Trailgate's own tables holds a row that this release cannot read")
+        .remedy("upgrade Trailgate on this host, or start over with `trailgate teardown`")
+}
+
+fn fenced(changed: u64) -> Result<(), Fault> {
+    if changed == 1 { Ok(()) } else { Err(Fault::transient("another applier of this route got there first")) }
+}
+
+/// Runs `sql` with the cluster and the route as its last two parameters.
+fn change_route(target: &mut impl LedgerSql, sql: &str, parameters: &[&str]) -> Result<u64, Fault> {
+    let TargetScope { cluster, route } = target.scope().clone();
+    target.change(sql, &[parameters, &[&cluster, &route]].concat())
+}
+
+fn read_checkpoint(row: TextRow) -> Option<Checkpoint> {
+    let [Some(FORMAT_VERSION), Some(history), Some(position), Some(at), Some(micros)] =
+        row.iter().map(Option::as_deref).collect::<Vec<_>>()[..]
+    else {
+        return None;
+    };
+    let last = micros.parse().ok().map(|unix_micros| Stamp { at: Position::new(at), unix_micros });
+    Some(Checkpoint { history: History(history.into()), bookmark: Bookmark { position: Position::new(position), last } })
+}
+
+fn read_table(row: TextRow) -> Option<LoadedTable> {
+    let [Some(FORMAT_VERSION), position, Some(description)] = row.iter().map(Option::as_deref).collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    Some(LoadedTable { table: serde_json::from_str(description).ok()?, position: position.map(Position::new) })
+}
+
+impl<T: LedgerSql> Ledger for T {
+    fn progress(&mut self) -> Result<Progress, Fault> {
+        if !self.has_ledger()? {
+            return Ok(Progress::default());
+        }
+        let TargetScope { cluster, route } = self.scope().clone();
+        let mut select = |columns: &str, table: &str| {
+            let sql = format!("SELECT format, {columns} FROM {} WHERE cluster = $1 AND route = $2", self.own_table(table));
+            self.select(&sql, &[&cluster, &route])
+        };
+        // In this order, a load that another applier finishes meanwhile cannot be missed behind a later checkpoint.
+        let checkpoint = select("history, position, last_at, last_unix_micros", "checkpoints")?.pop();
+        let tables = select("position, description", "loaded_tables")?;
+        Ok(Progress {
+            checkpoint: checkpoint.map(|row| read_checkpoint(row).ok_or_else(unreadable_record)).transpose()?,
+            tables: tables.into_iter().map(read_table).collect::<Option<_>>().ok_or_else(unreadable_record)?,
+        })
+    }
+
+    fn move_checkpoint(&mut self, from: Option<&Checkpoint>, to: &Checkpoint) -> Result<(), Fault> {
+        let table = self.own_table("checkpoints");
+        let last = to.bookmark.last.as_ref();
+        let micros = last.map(|last| last.unix_micros.to_string()).unwrap_or_default();
+        let values = [to.position().as_str(), last.map_or("", |last| last.at.as_str()), &micros, &to.history.0];
+        let (sql, fifth) = match from {
+            Some(from) => (
+                format!(
+                    "UPDATE {table} SET position = $1, last_at = $2, last_unix_micros = $3 \
+                     WHERE history = $4 AND position = $5 AND cluster = $6 AND route = $7"
+                ),
+                from.position().as_str(),
+            ),
+            None => (
+                format!(
+                    "INSERT INTO {table} (position, last_at, last_unix_micros, history, format, cluster, route) \
+                     VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING"
+                ),
+                FORMAT_VERSION,
+            ),
+        };
+        fenced(change_route(self, &sql, &[&values[..], &[fifth]].concat())?)
+    }
+
+    fn drop_checkpoint(&mut self) -> Result<(), Fault> {
+        let sql = format!("DELETE FROM {} WHERE cluster = $1 AND route = $2", self.own_table("checkpoints"));
+        change_route(self, &sql, &[]).map(drop)
+    }
+
+    fn record_load(&mut self, table: &Table, position: &Position) -> Result<(), Fault> {
+        let sql = format!(
+            "INSERT INTO {} AS loaded (schema_name, table_name, position, description, format, cluster, route) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (cluster, route, schema_name, table_name) \
+             DO UPDATE SET position = excluded.position, description = excluded.description WHERE loaded.position IS NULL",
+            self.own_table("loaded_tables")
+        );
+        let description = serde_json::to_string(table).unwrap_or_default();
+        let values = [&table.name.schema, &table.name.name, position.as_str(), &description, FORMAT_VERSION];
+        fenced(change_route(self, &sql, &values)?)
+    }
+
+    fn mark_for_reload(&mut self, table: &TableName) -> Result<(), Fault> {
+        let sql = format!("UPDATE {} SET position = NULL WHERE {ONE_TABLE}", self.own_table("loaded_tables"));
+        change_route(self, &sql, &[&table.schema, &table.name]).map(drop)
+    }
+
+    fn forget_table(&mut self, table: &TableName) -> Result<(), Fault> {
+        let sql = format!("DELETE FROM {} WHERE {ONE_TABLE}", self.own_table("loaded_tables"));
+        change_route(self, &sql, &[&table.schema, &table.name]).map(drop)
+    }
+}
+
+const ONE_TABLE: &str = "schema_name = $1 AND table_name = $2 AND cluster = $3 AND route = $4";

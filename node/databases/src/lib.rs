@@ -1,0 +1,52 @@
+//! Sources and targets. Nothing outside this crate knows which engine it is talking to.
+//!
+//! Every call blocks, and is made from a thread that one actor owns. A [`Cancel`] ends any wait.
+
+mod binding;
+mod cancel;
+mod drift;
+mod ledger;
+mod postgres;
+mod source;
+mod sql;
+mod sqlite;
+mod target;
+
+pub use cancel::Cancel;
+pub use ledger::{Ledger, LoadedTable, Progress};
+pub use source::{LogSink, Origin, Snapshot, Source, SourceScope, Survey};
+pub use target::{Presence, Target, TargetScope, WriteFault};
+
+use secrecy::{ExposeSecret, SecretString};
+use std::path::Path;
+use std::sync::Arc;
+use trailgate_protocol::fault::Fault;
+
+/// A database that is named by a URL, and not yet connected to.
+pub trait Database: Send + Sync {
+    /// The URL in a standard form, without its password.
+    fn label(&self) -> String;
+    fn source(&self, scope: &SourceScope, cancel: &Cancel) -> Result<Box<dyn Source>, Fault>;
+    fn target(&self, scope: &TargetScope, cancel: &Cancel) -> Result<Box<dyn Target>, Fault>;
+    /// Removes all that `cluster` has put here. `name` is what the cluster calls this database.
+    fn teardown(&self, cluster: &str, name: &str) -> Result<(), Fault>;
+}
+
+/// What a read-only look at a database's set-up found.
+#[derive(Debug, Default)]
+pub struct Findings {
+    pub problems: Vec<Fault>,
+    /// The statements that setting up would run.
+    pub sql: Vec<String>,
+}
+
+/// `folder` is where relative paths in the URL start.
+pub fn open(url: &SecretString, folder: &Path) -> Result<Arc<dyn Database>, Fault> {
+    let (scheme, rest) = url.expose_secret().trim().split_once(':').unwrap_or_default();
+    match scheme.to_lowercase().as_str() {
+        "postgres" | "postgresql" => Ok(Arc::new(postgres::Postgres::parse(rest, folder)?)),
+        "sqlite" => Ok(Arc::new(sqlite::Sqlite::parse(rest, folder)?)),
+        _ => Err(Fault::definite("this URL is not for an engine that this release supports")
+            .remedy("write postgres://USER:PASSWORD@HOST:PORT/DATABASE or sqlite:PATH")),
+    }
+}

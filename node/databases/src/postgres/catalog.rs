@@ -1,0 +1,235 @@
+//! What the system catalogues say about tables.
+
+use super::connection::Connection;
+use super::error::PgResult;
+use super::types::Types;
+use super::{ENGINE, qualified, table_name};
+use crate::drift::{Capturing, Entry};
+use crate::source::cannot_capture;
+use crate::sql::{join, quote};
+use serde::Deserialize;
+use trailgate_protocol::fault::Fault;
+use trailgate_protocol::schema::{self, Definition, Recipe, Table, TableName};
+
+/// A table that is not a partition.
+#[derive(Debug, Deserialize)]
+pub(super) struct Relation {
+    pub oid: u32,
+    pub schema: String,
+    pub name: String,
+    pub is_partitioned: bool,
+    pub is_owned: bool,
+    pub is_writable: bool,
+    pub owner: String,
+    pub hides_rows: bool,
+    /// It has a trigger or a rule that is meant to fire for replicated changes.
+    pub reacts: bool,
+    pub referenced_by: Vec<u32>,
+    pub columns: Vec<Attribute>,
+    pub indexes: Vec<Index>,
+    /// The tables that hold its rows: itself, or its partitions.
+    pub leaves: Vec<Leaf>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(super) struct Attribute {
+    pub name: String,
+    pub number: i32,
+    pub type_oid: u32,
+    pub modifier: i32,
+    pub not_null: bool,
+    pub has_default: bool,
+    /// `s` for stored, `v` for virtual, or empty.
+    pub generated: String,
+    pub is_always_identity: bool,
+    version: String,
+}
+
+/// A valid index on plain columns, over all rows.
+#[derive(Debug, Deserialize)]
+pub(super) struct Index {
+    name: String,
+    pub is_unique: bool,
+    is_primary: bool,
+    is_identity: bool,
+    is_btree: bool,
+    pub columns: Vec<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(super) struct Leaf {
+    pub oid: u32,
+    pub schema: String,
+    pub name: String,
+    is_logged: bool,
+    file: u32,
+    estimated_rows: u64,
+    /// As `pg_class.relreplident`.
+    pub identity: String,
+    identity_columns: Vec<String>,
+}
+
+const USER_TABLES: &str = r"
+SELECT c.oid::int8, n.nspname AS schema, c.relname AS name
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition
+  AND n.nspname NOT LIKE 'pg\_%' AND n.nspname NOT IN ('information_schema', 'trailgate')
+  AND NOT EXISTS (SELECT FROM pg_depend d WHERE (d.classid, d.objid, d.deptype) = ('pg_class'::regclass, c.oid, 'e'))
+ORDER BY 2, 3";
+
+/// A deferrable unique index counts as not unique: a transaction may pass through duplicates.
+const RELATIONS: &str = "
+WITH keys AS NOT MATERIALIZED (
+    SELECT i.*, ARRAY(SELECT a.attname FROM unnest(i.indkey::int2[]) WITH ORDINALITY k (number, nth)
+                      JOIN pg_attribute a ON (a.attrelid, a.attnum) = (i.indrelid, k.number)
+                      WHERE nth <= i.indnkeyatts ORDER BY nth) AS names
+    FROM pg_index i WHERE i.indisvalid AND i.indpred IS NULL AND i.indexprs IS NULL)
+SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS is_partitioned,
+    pg_has_role(c.relowner, 'USAGE') AND has_schema_privilege(n.oid, 'USAGE') AS is_owned,
+    (SELECT bool_and(has_table_privilege(c.oid, p)) FROM unnest('{SELECT,INSERT,UPDATE,DELETE,TRUNCATE}'::text[]) p) AS is_writable,
+    pg_get_userbyid(c.relowner) AS owner, row_security_active(c.oid) AS hides_rows,
+    EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R'))
+        OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled IN ('A', 'R')) AS reacts,
+    ARRAY(SELECT k.conrelid::int8 FROM pg_trigger g JOIN pg_constraint k ON k.oid = g.tgconstraint
+          WHERE g.tgrelid = c.oid AND k.confrelid = c.oid AND k.conparentid = 0) AS referenced_by,
+    ARRAY(SELECT json_build_object('name', attname, 'number', attnum, 'type_oid', atttypid::int8, 'modifier', atttypmod,
+              'not_null', attnotnull, 'has_default', atthasdef OR attidentity <> '', 'generated', attgenerated,
+              'is_always_identity', attidentity = 'a', 'version', xmin::text)
+          FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS columns,
+    ARRAY(SELECT json_build_object('name', x.relname, 'is_unique', indisunique AND indimmediate AND m.amname = 'btree',
+              'is_primary', indisprimary, 'is_identity', indisreplident, 'is_btree', m.amname = 'btree', 'columns', names)
+          FROM keys JOIN pg_class x ON x.oid = indexrelid JOIN pg_am m ON m.oid = x.relam
+          WHERE indrelid = c.oid ORDER BY x.oid) AS indexes,
+    ARRAY(SELECT json_build_object('oid', l.oid::int8, 'schema', s.nspname, 'name', l.relname,
+              'is_logged', l.relkind = 'r' AND l.relpersistence = 'p', 'file', l.relfilenode::int8,
+              'estimated_rows', greatest(l.reltuples, pg_stat_get_live_tuples(l.oid))::int8, 'identity', l.relreplident,
+              'identity_columns', coalesce((SELECT names FROM keys WHERE indrelid = l.oid AND indimmediate
+                  AND CASE l.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END), '{}'))
+          FROM (WITH RECURSIVE tree (oid) AS (SELECT c.oid UNION ALL
+                    SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid WHERE c.relkind = 'p')
+                SELECT oid FROM tree) tree
+          JOIN pg_class l USING (oid) JOIN pg_namespace s ON s.oid = l.relnamespace
+          WHERE l.relkind <> 'p' ORDER BY l.oid) AS leaves
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE c.oid = ANY ($1::oid[]) ORDER BY 2, 3";
+
+pub(super) fn oid_array(oids: impl IntoIterator<Item = u32>) -> String {
+    format!("{{{}}}", join(oids, ",", |oid| oid.to_string()))
+}
+
+pub(super) fn user_tables(connection: &mut Connection) -> PgResult<Vec<(u32, TableName)>> {
+    #[derive(Deserialize)]
+    struct Found {
+        oid: u32,
+        schema: String,
+        name: String,
+    }
+    let found: Vec<Found> = connection.structs(USER_TABLES, &[])?;
+    Ok(found.iter().map(|found| (found.oid, table_name(&found.schema, &found.name))).collect())
+}
+
+pub(super) fn relations(connection: &mut Connection, oids: impl IntoIterator<Item = u32>) -> PgResult<Vec<Relation>> {
+    connection.structs(RELATIONS, &[&oid_array(oids)])
+}
+
+impl Leaf {
+    /// Whether the log says which row an update or a delete means, when rows are known by `key`.
+    pub fn logs(&self, key: &[String]) -> bool {
+        let same_columns = key.len() == self.identity_columns.len() && key.iter().all(|c| self.identity_columns.contains(c));
+        self.identity == "f" || (!key.is_empty() && same_columns)
+    }
+}
+
+impl Relation {
+    pub fn table_name(&self) -> TableName {
+        table_name(&self.schema, &self.name)
+    }
+
+    /// For statements that must leave inheriting tables alone, but not partitions.
+    pub fn only(&self) -> String {
+        format!("{}{}", if self.is_partitioned { "" } else { "ONLY " }, qualified(&self.schema, &self.name))
+    }
+
+    fn logged_columns(&self, version: u32) -> impl Iterator<Item = &Attribute> {
+        self.columns.iter().filter(move |column| column.generated.is_empty() || (column.generated == "s" && version >= 18))
+    }
+
+    /// The columns by which rows are known, if any will do.
+    pub fn key(&self, version: u32) -> &[String] {
+        let is_sound = |name: &String| self.logged_columns(version).any(|column| column.name == *name && column.not_null);
+        let keys = self.indexes.iter().filter(|index| index.is_unique && index.columns.iter().all(is_sound));
+        keys.min_by_key(|index| (!index.is_identity, !index.is_primary)).map_or(&[], |index| &index.columns)
+    }
+
+    pub fn refusal(&self, connection: &Connection) -> Option<Fault> {
+        let (name, role) = (self.table_name(), quote(&connection.wire.endpoint.user));
+        let key = self.key(connection.version);
+        let logs_whole_rows = self.leaves.iter().any(|leaf| leaf.identity == "f" || !leaf.logs(key));
+        let (cause, remedy) = if self.leaves.iter().any(|leaf| !leaf.is_logged) {
+            ("it is unlogged, or has an unlogged or foreign partition", "run ALTER TABLE ... SET LOGGED, or ".into())
+        } else if !self.is_owned {
+            ("the role does not own it", format!("run GRANT {} TO {role}, or ", quote(&self.owner)))
+        } else if self.hides_rows {
+            ("row-level security would hide rows", format!("run ALTER ROLE {role} BYPASSRLS, or "))
+        } else if self.logged_columns(connection.version).next().is_none() {
+            ("it has no columns", String::new())
+        } else if logs_whole_rows && self.columns.iter().any(|column| column.generated == "v") {
+            ("publishing whole rows with a virtual column would make updates fail", "give it a primary key, or ".into())
+        } else {
+            return None;
+        };
+        Some(cannot_capture(&name, cause, &remedy))
+    }
+
+    pub fn table(&self, connection: &mut Connection, types: &mut Types) -> PgResult<Table> {
+        let (key, mut table) = (self.key(connection.version), Table { engine: ENGINE.into(), ..Table::named(self.table_name()) });
+        for (index, attribute) in self.logged_columns(connection.version).enumerate() {
+            table.columns.push(types.get(connection, attribute.type_oid, attribute.modifier)?.column(&attribute.name));
+            table.key.extend(key.contains(&attribute.name).then_some(index));
+        }
+        Ok(table)
+    }
+
+    pub fn definition(&self, connection: &mut Connection, types: &mut Types, recipe: Recipe) -> PgResult<Definition> {
+        let table = self.table(connection, types)?;
+        let place = |name: &String| table.columns.iter().position(|column| column.name == *name);
+        let (mut primary_key, mut indexes) = (Vec::new(), Vec::new());
+        for index in self.indexes.iter().filter(|index| index.is_btree) {
+            match index.columns.iter().map(place).collect() {
+                Some(columns) if index.is_primary && index.is_unique => primary_key = columns,
+                Some(columns) => indexes.push(schema::Index { name: index.name.clone(), unique: index.is_unique, columns }),
+                None => {}
+            }
+        }
+        let names = |keep: fn(&Attribute) -> bool| self.columns.iter().filter(move |c| keep(c)).map(|column| &column.name);
+        Ok(Definition {
+            not_null: names(|column| column.not_null).filter_map(place).collect(),
+            unlogged_columns: names(|_| true).filter(|name| place(name).is_none()).cloned().collect(),
+            estimated_rows: self.leaves.iter().map(|leaf| leaf.estimated_rows).sum(),
+            primary_key,
+            indexes,
+            recipe,
+            table,
+        })
+    }
+
+    /// Changes whenever the rows move to new files, which an older snapshot would read as empty.
+    pub fn files(&self) -> String {
+        join(&self.leaves, ",", |leaf| leaf.file.to_string())
+    }
+
+    pub fn entry(&self, connection: &mut Connection, types: &mut Types) -> PgResult<Entry> {
+        if self.refusal(connection).is_some() {
+            return Ok(Entry::new(Table::named(self.table_name()), Capturing::Refused));
+        }
+        let mut entry = Entry::new(self.table(connection, types)?, Capturing::Yes);
+        let marks = [
+            ("another table took its name", self.oid.to_string()),
+            ("a column was dropped or added", join(&self.columns, ",", |column| column.number.to_string())),
+            ("its partitions changed", oid_array(self.leaves.iter().filter(|_| self.is_partitioned).map(|leaf| leaf.oid))),
+        ];
+        entry.marks = marks.into_iter().map(|(words, value)| (words.into(), value)).collect();
+        entry.rewrite_signs = [self.files(), join(&self.columns, ",", |column| column.version.clone())];
+        Ok(entry)
+    }
+}

@@ -1,0 +1,214 @@
+//! SQLite as a target.
+
+use super::catalog::{self, Relation};
+use super::connection::{File, SqliteError, SqliteResult};
+use super::create::{self, name_for};
+use super::write::{BoundTable, Writing};
+use super::{ENGINE, OWN_PREFIX, cluster_prefix};
+use crate::binding::{Binding, TargetColumn};
+use crate::ledger::{self, LedgerSql, TextRow};
+use crate::sql::quote;
+use crate::target::{table_is_gone, unbound_slot};
+use crate::{Findings, Presence, Target, TargetScope, WriteFault};
+use rusqlite::config::DbConfig;
+use rusqlite::params_from_iter;
+use std::path::{Path, PathBuf};
+use trailgate_protocol::fault::Fault;
+use trailgate_protocol::fold::{Folding, SetAction, Slot, Step};
+use trailgate_protocol::row::RowBuf;
+use trailgate_protocol::schema::{Definition, Need, Table, TableName};
+
+const CACHE_KILOBYTES: u32 = 8000;
+
+pub(super) struct SqliteTarget {
+    path: PathBuf,
+    /// `None` until the file exists.
+    file: Option<File>,
+    scope: TargetScope,
+    tables: Vec<BoundTable>,
+    /// The schema version for which other captures' triggers were last copied.
+    copied_triggers_at: Option<i64>,
+}
+
+fn for_writing(file: File) -> SqliteResult<File> {
+    file.sql.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_TRIGGER, false)?;
+    file.sql.set_prepared_statement_cache_capacity(256);
+    file.run(&format!("PRAGMA cache_size = -{CACHE_KILOBYTES}"))?;
+    Ok(file)
+}
+
+/// Switching triggers off spares only temporary ones. Another cluster may be capturing this file, so
+/// its triggers get temporary twins.
+fn copy_capture_triggers(file: &File) -> SqliteResult<()> {
+    for name in file.rows("SELECT name FROM temp.sqlite_schema WHERE type = 'trigger'", [], |row| row.get::<_, String>(0))? {
+        file.run(&format!("DROP TRIGGER temp.{}", quote(&name)))?;
+    }
+    let sql = "SELECT sql FROM main.sqlite_schema WHERE type = 'trigger' AND instr(name, ?1) = 1";
+    let triggers = file.rows(sql, [OWN_PREFIX], |row| row.get::<_, String>(0))?;
+    triggers.iter().try_for_each(|sql| file.run(&sql.replacen("CREATE TRIGGER", "CREATE TEMP TRIGGER", 1)))
+}
+
+impl SqliteTarget {
+    pub fn open(path: &Path, scope: &TargetScope) -> SqliteResult<Self> {
+        let file = path.exists().then(|| File::open(path).and_then(for_writing)).transpose()?;
+        Ok(Self { path: path.into(), file, scope: scope.clone(), tables: Vec::new(), copied_triggers_at: None })
+    }
+
+    fn file(&self) -> Result<&File, Fault> {
+        self.file.as_ref().ok_or_else(|| Fault::transient("the SQLite file has not been created yet"))
+    }
+
+    fn table(&self, slot: Slot) -> Result<&BoundTable, Fault> {
+        self.tables.get(slot.0).ok_or_else(unbound_slot)
+    }
+
+    fn find(&self, name: &TableName) -> SqliteResult<Option<(Relation, Vec<TargetColumn<Writing>>)>> {
+        let found = self.file.as_ref().map(|file| catalog::find(file, &name_for(name))).transpose()?.flatten();
+        Ok(found.map(|relation| {
+            let columns = relation.columns.iter().map(|attribute| TargetColumn {
+                column: attribute.column.clone(),
+                generated: attribute.is_generated,
+                required: attribute.not_null && !attribute.has_default && !attribute.is_rowid,
+                engine: Writing { affinity: attribute.affinity, is_rowid: attribute.is_rowid },
+            });
+            let columns = columns.collect();
+            (relation, columns)
+        }))
+    }
+
+    fn write_step(&self, step: &Step<'_>) -> Result<(), Fault> {
+        let file = self.file()?;
+        match step {
+            Step::Row { table, change } => self.table(*table)?.writer(file).write(*change),
+            Step::Truncate { tables } => {
+                tables.iter().try_for_each(|slot| Ok(file.run(&format!("DELETE FROM {}", self.table(*slot)?.name()))?))
+            }
+            Step::Set { table, action, rows } => {
+                let table = self.table(*table)?;
+                if *action == SetAction::Delete && rows.len() > 1 && table.must_scan() {
+                    return Ok(table.delete_by_scan(file, rows)?);
+                }
+                let mut writer = table.writer(file);
+                rows.iter().try_for_each(|row| writer.write(action.on(row.row())))
+            }
+        }
+    }
+}
+
+impl LedgerSql for SqliteTarget {
+    fn scope(&self) -> &TargetScope {
+        &self.scope
+    }
+
+    fn own_table(&self, name: &str) -> String {
+        cluster_prefix(&self.scope.cluster) + name
+    }
+
+    fn has_ledger(&mut self) -> Result<bool, Fault> {
+        Ok(self.file.as_ref().map_or(Ok(false), |file| file.has(&self.own_table("loaded_tables")))?)
+    }
+
+    fn select(&mut self, sql: &str, parameters: &[&str]) -> Result<Vec<TextRow>, Fault> {
+        let read = |row: &rusqlite::Row<'_>| (0..row.as_ref().column_count()).map(|at| row.get(at)).collect();
+        Ok(self.file()?.rows(sql, params_from_iter(parameters), read)?)
+    }
+
+    fn change(&mut self, sql: &str, parameters: &[&str]) -> Result<u64, Fault> {
+        let changed = self.file()?.sql.prepare_cached(sql).and_then(|mut sql| sql.execute(params_from_iter(parameters)));
+        Ok(changed.map_err(SqliteError::from)? as u64)
+    }
+}
+
+impl Target for SqliteTarget {
+    fn check(&mut self) -> Result<Findings, Fault> {
+        let problem = match (&self.file, self.path.parent()) {
+            (Some(file), _) => file.check_writable().err(),
+            (None, Some(folder)) if !folder.is_dir() => {
+                Some(Fault::definite(format!("there is no folder {}", folder.display())).remedy("create it, or correct the URL"))
+            }
+            (None, _) => None,
+        };
+        let sql = if self.has_ledger()? { Vec::new() } else { ledger::create_statements(self).into() };
+        Ok(Findings { problems: problem.into_iter().collect(), sql })
+    }
+
+    fn set_up(&mut self) -> Result<(), Fault> {
+        let findings = self.check()?;
+        if let Some(problem) = findings.problems.into_iter().next() {
+            return Err(problem);
+        }
+        if self.file.is_none() {
+            self.file = Some(File::create(&self.path).and_then(for_writing)?);
+        }
+        self.build(&findings.sql)
+    }
+
+    fn load_lanes(&self) -> usize {
+        1
+    }
+
+    fn destination(&self, table: &TableName) -> String {
+        name_for(table).to_ascii_lowercase()
+    }
+
+    fn inspect(&mut self, definition: &Definition) -> Result<Presence, Fault> {
+        let Some((relation, columns)) = self.find(&definition.table.name)? else {
+            return create::recipe(definition).map(Presence::Missing);
+        };
+        Binding::check(definition, ENGINE, &columns)?;
+        let has_rows = self.file()?.value(&format!("SELECT EXISTS (SELECT 1 FROM main.{})", quote(&relation.name)), [])?;
+        Ok(Presence::Present { has_rows })
+    }
+
+    fn provide(&mut self, needs: &[Need]) -> Result<(), Fault> {
+        let file = self.file()?;
+        Ok(needs.iter().try_for_each(|need| if file.value(&need.exists, [])? { Ok(()) } else { file.run(&need.create) })?)
+    }
+
+    fn begin(&mut self) -> Result<(), Fault> {
+        let file = self.file()?;
+        file.check_in_place()?;
+        file.run("BEGIN IMMEDIATE")?;
+        let version = Some(file.schema_version()?);
+        if version != self.copied_triggers_at {
+            copy_capture_triggers(file)?;
+            self.copied_triggers_at = version;
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self) -> Result<(), Fault> {
+        Ok(self.file()?.run("COMMIT")?)
+    }
+
+    fn rollback(&mut self) -> Result<(), Fault> {
+        self.copied_triggers_at = None;
+        Ok(self.file()?.rollback()?)
+    }
+
+    fn build(&mut self, statements: &[String]) -> Result<(), Fault> {
+        let file = self.file()?;
+        Ok(statements.iter().try_for_each(|sql| file.sql.execute(sql, []).map(drop)).map_err(SqliteError::from)?)
+    }
+
+    fn bind(&mut self, table: &Table) -> Result<(Slot, Folding), Fault> {
+        let (relation, columns) = self.find(&table.name)?.ok_or_else(|| table_is_gone(table))?;
+        let binding = Binding::new(table, ENGINE, &columns)?;
+        let folding = binding.folding();
+        self.tables.push(BoundTable::new(binding, relation));
+        Ok((Slot(self.tables.len() - 1), folding))
+    }
+
+    fn write(&mut self, steps: &[Step<'_>]) -> Result<(), WriteFault> {
+        steps.iter().enumerate().try_for_each(|(step, work)| self.write_step(work).map_err(|fault| WriteFault { step, fault }))
+    }
+
+    fn merge(&mut self, table: Slot, rows: &[RowBuf<'_>]) -> Result<(), Fault> {
+        let (table, file) = (self.table(table)?, self.file()?);
+        let (mut updater, mut inserter) = (table.writer(file), table.writer(file));
+        rows.iter().try_for_each(|row| match updater.try_write(SetAction::Update.on(row.row()))? {
+            0 => inserter.write(SetAction::Insert.on(row.row())),
+            _ => Ok(()),
+        })
+    }
+}

@@ -1,0 +1,89 @@
+//! What an engine provides in order to be written to.
+
+use crate::{Findings, Ledger};
+use trailgate_protocol::fault::{Fault, Recovery};
+use trailgate_protocol::fold::{Folding, Slot, Step};
+use trailgate_protocol::record::{Change, name_row};
+use trailgate_protocol::row::RowBuf;
+use trailgate_protocol::schema::{Definition, Need, Recipe, Table, TableName};
+
+#[derive(Debug, Clone)]
+pub struct TargetScope {
+    pub cluster: String,
+    pub route: String,
+}
+
+#[derive(Debug)]
+pub enum Presence {
+    /// With the statements that would create it.
+    Missing(Recipe),
+    /// And able to take the source's rows.
+    Present { has_rows: bool },
+}
+
+#[derive(Debug)]
+pub struct WriteFault {
+    /// The index of the first step that failed.
+    pub step: usize,
+    pub fault: Fault,
+}
+
+/// Foreign keys and the application's triggers are suspended for all that a target writes: their
+/// effects arrive from the source as changes of their own.
+pub trait Target: Ledger + Send {
+    /// Looks at settings and grants. Changes nothing.
+    fn check(&mut self) -> Result<Findings, Fault>;
+    /// Creates the ledger's tables, and ends any session that an earlier applier of this route left behind.
+    fn set_up(&mut self) -> Result<(), Fault>;
+    /// How many connections can usefully load at once.
+    fn load_lanes(&self) -> usize;
+    /// The same for two source tables only if they would land in the same table here.
+    fn destination(&self, table: &TableName) -> String;
+    /// Changes nothing.
+    fn inspect(&mut self, definition: &Definition) -> Result<Presence, Fault>;
+    /// Creates those of `needs` that are missing, outside any transaction.
+    fn provide(&mut self, needs: &[Need]) -> Result<(), Fault>;
+
+    fn begin(&mut self) -> Result<(), Fault>;
+    /// Returns once the transaction is flushed to the target's disk.
+    fn commit(&mut self) -> Result<(), Fault>;
+    fn rollback(&mut self) -> Result<(), Fault>;
+
+    /// Runs statements of a recipe that [`Self::inspect`] gave.
+    fn build(&mut self, statements: &[String]) -> Result<(), Fault>;
+    fn bind(&mut self, table: &Table) -> Result<(Slot, Folding), Fault>;
+    /// Returns once every step is known to have affected exactly the rows that it should.
+    fn write(&mut self, steps: &[Step<'_>]) -> Result<(), WriteFault>;
+    /// Updates the rows whose keys are there, and inserts the others.
+    fn merge(&mut self, table: Slot, rows: &[RowBuf<'_>]) -> Result<(), Fault>;
+}
+
+pub(crate) fn wrong_count(table: &Table, change: Option<Change<'_>>, affected: u64, expected: u64) -> Fault {
+    let fault = match affected < expected {
+        true => Fault::definite("a changed row is missing from the target")
+            .remedy("put the row back on the target, or copy the table again with `trailgate resync`"),
+        false => Fault::definite("a key matches more than one row of the target").remedy("delete the extra rows"),
+    };
+    about(fault.cause(format!("the change affected {affected} rows instead of {expected}")), table, change)
+}
+
+/// Names the table, and the row where it is known.
+pub(crate) fn about(fault: Fault, table: &Table, change: Option<Change<'_>>) -> Fault {
+    match change {
+        Some(change) => fault.key(name_row(table, change.subject())),
+        None => fault,
+    }
+    .table(&table.name)
+}
+
+pub(crate) fn refused_row(cause: impl ToString) -> Fault {
+    Fault::definite("the target refused a row").cause(cause).remedy("change the target's table or rows so that it fits")
+}
+
+pub(crate) fn unbound_slot() -> Fault {
+    Fault::transient("a table was written to before it was bound")
+}
+
+pub(crate) fn table_is_gone(table: &Table) -> Fault {
+    Fault::new(Recovery::Resync, "a table is gone from the target").table(&table.name)
+}

@@ -1,0 +1,130 @@
+//! What nodes and commands say to each other.
+//!
+//! A connection opens with a [`Hello`] each way on its first stream. Every later stream starts with one
+//! [`Request`], and each reply on it is a `Result<_, Fault>`. A frame is a big-endian `u32` length and a
+//! bincode message; a batch or a chunk follows the message that announces it, as a frame of its own.
+
+use crate::custody::Standing;
+use crate::fault::Fault;
+use crate::position::{Checkpoint, Position};
+use crate::schema::{Definition, Table};
+use crate::status::{ActorId, NodeStatus};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// The first message each way. Its layout is the same in every version.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hello {
+    pub oldest_version: u16,
+    pub newest_version: u16,
+    /// New with each process, so that connections to its predecessor can be closed at once.
+    pub incarnation: u64,
+}
+
+impl Hello {
+    pub fn new(incarnation: u64) -> Self {
+        Self { oldest_version: 1, newest_version: 1, incarnation }
+    }
+
+    /// The newest version that both ends speak.
+    pub fn negotiate(&self, theirs: &Hello) -> Result<u16, Fault> {
+        let version = self.newest_version.min(theirs.newest_version);
+        if version >= self.oldest_version.max(theirs.oldest_version) {
+            return Ok(version);
+        }
+        let range = |hello: &Hello| format!("{} to {}", hello.oldest_version, hello.newest_version);
+        Err(Fault::transient("the two ends share no link version")
+            .cause(format!("this end speaks {}, and the other {}", range(self), range(theirs)))
+            .remedy("upgrade the older Trailgate"))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RouteId {
+    pub flow: String,
+    pub from: String,
+    pub to: String,
+}
+
+impl RouteId {
+    /// Names the route in stored data and in folder names. No name of a flow or database holds a dot.
+    pub fn key(&self) -> String {
+        format!("{}.{}.{}", self.flow, self.from, self.to)
+    }
+}
+
+impl fmt::Display for RouteId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "flow {}, {} to {}", self.flow, self.from, self.to)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request {
+    /// From a route's target node to its source node. `tables` is the flow's choice of tables as the
+    /// asking node reads it, since the two must agree on what is left out.
+    Route { route: RouteId, tables: String, request: RouteRequest },
+    /// From an operator, for `node`: this one, or one that has a link to it. The reply is an [`Outcome`].
+    Command { node: String, command: Command },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RouteRequest {
+    /// The replies are [`Feed`]s, and acknowledgements flow the other way.
+    Follow { standing: Standing, applied: Position },
+    /// The reply is a [`Catalog`]. `fresh` says that the target has no checkpoint yet.
+    Catalog { fresh: bool },
+    /// The reply is a [`SnapshotHandle`], which is good for as long as this stream is open.
+    Snapshot,
+    /// The replies are [`Feed`]s, each announcing a chunk of rows.
+    Copy { snapshot: u64, table: Table },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Feed {
+    /// The request is accepted.
+    Start,
+    /// The next frame is data.
+    Data,
+    /// There is no more, and nothing was left out.
+    End,
+}
+
+/// The tables of one route.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Catalog {
+    /// Where a fresh route starts. The source's trail is kept from here.
+    pub start: Checkpoint,
+    pub tables: Vec<Definition>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SnapshotHandle {
+    pub id: u64,
+    /// The snapshot holds exactly the changes up to here.
+    pub position: Position,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Command {
+    Status,
+    Start(Vec<ActorId>),
+    Stop(Vec<ActorId>),
+    /// Asks for a position past everything that this source has committed so far.
+    Now { database: String },
+    /// On a source's node: start a new history if the old one is broken.
+    MendCapture { database: String },
+    /// On a target's node: copy these tables again, or all of them if none is named.
+    Resync { route: RouteId, tables: Vec<String> },
+    /// Stop every actor, without remembering that across a restart.
+    Halt,
+    /// Remove all that Trailgate keeps in this node's databases and trails.
+    Teardown,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    Done,
+    Status(NodeStatus),
+    Now(Checkpoint),
+}

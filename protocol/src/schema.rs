@@ -1,0 +1,138 @@
+//! Engine-neutral descriptions of tables.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TableName {
+    pub schema: String,
+    pub name: String,
+    /// Such a table goes to the target's default schema, whatever either is called.
+    pub in_default_schema: bool,
+}
+
+impl fmt::Display for TableName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.schema, self.name)
+    }
+}
+
+/// What a column holds. Each engine maps its own types to and from these, and to nothing else.
+///
+/// Stored in trails by variant number: add new variants at the end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    Boolean,
+    Integer { bits: u8, unsigned: bool },
+    Float { bits: u8 },
+    /// `limit` is precision and scale.
+    Decimal { limit: Option<(u16, i16)> },
+    Text { max_chars: Option<u32> },
+    Bytes,
+    Date,
+    /// `digits` counts those after the seconds' decimal point.
+    Time { digits: u8 },
+    /// A wall-clock reading, in no zone.
+    Timestamp { digits: u8 },
+    /// A point in time.
+    Instant { digits: u8 },
+    Uuid,
+    Json,
+    /// A type that only its own engine understands, carried in that engine's text form.
+    Opaque,
+    /// No declared type: each value has its own.
+    Any,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Column {
+    pub name: String,
+    pub kind: Kind,
+    /// The type as its engine spells it.
+    pub native_type: String,
+}
+
+/// What is needed to read a table's rows. Every batch carries one for each table in it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Table {
+    pub name: TableName,
+    /// The engine whose types `columns` name.
+    pub engine: String,
+    pub columns: Vec<Column>,
+    /// Indexes into `columns`, ascending. Empty when rows are told apart only by all of their values.
+    pub key: Vec<usize>,
+}
+
+impl Table {
+    /// A description for a record that names a table but holds none of its rows.
+    pub fn named(name: TableName) -> Self {
+        Self { name, engine: String::new(), columns: Vec::new(), key: Vec::new() }
+    }
+
+    /// Says how rows described as `newer` differ from those that `self` describes, if they do.
+    ///
+    /// A log that holds whole old rows names no key, so an empty key in `newer` is no difference.
+    pub fn difference(&self, newer: &Table) -> Option<String> {
+        let find = |table: &Table, name: &str| table.columns.iter().position(|column| column.name == name);
+        for column in &self.columns {
+            let Some(now) = find(newer, &column.name).map(|index| &newer.columns[index]) else {
+                return Some(format!("column {} was dropped or renamed", column.name));
+            };
+            if now != column {
+                return Some(format!("column {} changed from {} to {}", now.name, column.native_type, now.native_type));
+            }
+        }
+        if let Some(added) = newer.columns.iter().find(|column| find(self, &column.name).is_none()) {
+            return Some(format!("column {} was added", added.name));
+        }
+        if self.columns != newer.columns {
+            return Some("the order of its columns changed".into());
+        }
+        (!newer.key.is_empty() && newer.key != self.key).then(|| "its key changed".into())
+    }
+
+    /// [`Self::difference`], without its cost when there is none: this runs for every batch.
+    pub fn reads(&self, described: &Table) -> bool {
+        self.columns == described.columns && (described.key.is_empty() || described.key == self.key)
+    }
+}
+
+/// All that is needed to create a table on a target.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Definition {
+    pub table: Table,
+    pub not_null: Vec<usize>,
+    /// In declared order, which `table.key` does not keep.
+    pub primary_key: Vec<usize>,
+    /// Those on plain columns, which any engine can build.
+    pub indexes: Vec<Index>,
+    /// Generated columns whose values the source's log does not carry.
+    pub unlogged_columns: Vec<String>,
+    /// For a target of the same engine.
+    pub recipe: Recipe,
+    pub estimated_rows: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Index {
+    pub name: String,
+    pub unique: bool,
+    pub columns: Vec<usize>,
+}
+
+/// The statements that create a table, in one engine's dialect.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recipe {
+    /// Objects that tables share, in the order in which they depend on each other.
+    pub needs: Vec<Need>,
+    pub before_rows: Vec<String>,
+    /// Indexes, which are built faster over rows that are already there.
+    pub after_rows: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Need {
+    /// A query that says whether the object is there.
+    pub exists: String,
+    pub create: String,
+}
