@@ -165,7 +165,8 @@ impl Cluster {
 
     /// The nodes that share a route with `node`, itself included if it is both ends of one.
     pub fn peers_of(&self, node: &str) -> BTreeSet<&str> {
-        let ends = self.routes.iter().flat_map(|r| [(&r.source_node, &r.target_node), (&r.target_node, &r.source_node)]);
+        let ends =
+            self.routes.iter().flat_map(|r| [(&r.source_node, &r.target_node), (&r.target_node, &r.source_node)]);
         ends.filter(|(near, _)| *near == node).map(|(_, far)| far.as_str()).collect()
     }
 

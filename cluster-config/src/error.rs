@@ -47,8 +47,11 @@ fn mask(line: &str) -> String {
         Some(line.len() - value.len()..content_end)
     });
     let is_variable = |text: &str| text.starts_with("${") && text.find('}') == Some(text.len() - 1);
-    let secret: Vec<_> =
-        in_url.into_iter().chain(after_keyword).filter(|range| line.get(range.clone()).is_some_and(|text| !is_variable(text))).collect();
+    let secret: Vec<_> = in_url
+        .into_iter()
+        .chain(after_keyword)
+        .filter(|range| line.get(range.clone()).is_some_and(|text| !is_variable(text)))
+        .collect();
     let hide = |(at, c): (usize, char)| match secret.iter().any(|range| range.contains(&at)) {
         true => "*".repeat(c.len_utf8()),
         false => c.to_string(),
@@ -106,7 +109,8 @@ impl Diagnostic for Report {
 impl fmt::Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut text = String::new();
-        let handler = GraphicalReportHandler::new_themed(GraphicalTheme::none()).with_context_lines(1).with_wrap_lines(false);
+        let handler =
+            GraphicalReportHandler::new_themed(GraphicalTheme::none()).with_context_lines(1).with_wrap_lines(false);
         handler.render_report(&mut text, &*self.0)?;
         f.write_str(text.trim().trim_start_matches("x "))
     }

@@ -41,7 +41,11 @@ fn cluster_id(source: &Source, id: Located<String>) -> Result<String, ConfigErro
     if (1..=MAX_ID_CHARS).contains(&id.value.len()) && id.value.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
         return Ok(id.value.to_lowercase());
     }
-    Err(source.error(&id.span, "this cannot be the cluster's id", format!("use 1 to {MAX_ID_CHARS} letters and digits")))
+    Err(source.error(
+        &id.span,
+        "this cannot be the cluster's id",
+        format!("use 1 to {MAX_ID_CHARS} letters and digits"),
+    ))
 }
 
 /// Names end up in certificates, folders and slots, where case is lost and `-` becomes `_`.
@@ -55,7 +59,8 @@ fn named<'a>(top: &Section<'a>, key: &str) -> Result<Vec<(String, Section<'a>)>,
     for (name, section) in &sections {
         let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
         if !is_plain || name.len() > MAX_NAME_CHARS || !name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
-            let help = format!("use up to {MAX_NAME_CHARS} letters, digits, `-` and `_`, starting with a letter or digit");
+            let help =
+                format!("use up to {MAX_NAME_CHARS} letters, digits, `-` and `_`, starting with a letter or digit");
             return Err(top.source.error(&section.span, "this cannot be a name", help));
         }
         if let Some(twin) = seen.insert(name.to_lowercase().replace('-', "_"), name) {
@@ -68,13 +73,20 @@ fn named<'a>(top: &Section<'a>, key: &str) -> Result<Vec<(String, Section<'a>)>,
 pub(crate) fn check_address(address: &str) -> Result<(), ConfigError> {
     match address.trim().rsplit_once(':') {
         Some((host, port)) if !host.is_empty() && !host.contains(['/', ' ']) && port.parse::<u16>().is_ok() => Ok(()),
-        _ => Err(ConfigError::new("an address is a host and a port", "write it like \"10.0.0.5:7809\" or \"[::1]:7809\"")),
+        _ => Err(ConfigError::new(
+            "an address is a host and a port",
+            "write it like \"10.0.0.5:7809\" or \"[::1]:7809\"",
+        )),
     }
 }
 
 fn node(section: &Section<'_>) -> Result<Node, ConfigError> {
     section.allow(&["address", "listen", "data_dir"], &["http"])?;
-    let node = Node { address: section.text("address")?, listen: section.text("listen")?, data_dir: section.text("data_dir")? };
+    let node = Node {
+        address: section.text("address")?,
+        listen: section.text("listen")?,
+        data_dir: section.text("data_dir")?,
+    };
     for address in node.address.iter().chain(&node.listen).filter(|address| !address.value.contains("${")) {
         check_address(&address.value).map_err(|error| section.source.locate(error, &address.span))?;
     }

@@ -82,14 +82,20 @@ fn check(route: &Route, earlier: &[Route], nodes: &BTreeMap<String, Node>) -> Re
     let (message, help) = if from == to {
         (format!("`{to}` cannot be its own target"), "name another database")
     } else if let Some(other) = earlier.iter().find(|other| other.id.from == *from && other.id.to == *to) {
-        (format!("changes would reach `{to}` twice: by {}, and by {}", other.id, route.id), "keep one, with all the tables")
+        (
+            format!("changes would reach `{to}` twice: by {}, and by {}", other.id, route.id),
+            "keep one, with all the tables",
+        )
     } else if let Some(other) = earlier.iter().find(|other| other.id.to == *from || other.id.from == *to) {
         (
             format!("with {} this makes a chain or a loop, which this release does not support", other.id),
             "make each database only a source or only a target",
         )
     } else if !has_address(&route.source_node) && !has_address(&route.target_node) {
-        (format!("no node of {} has an address, so neither can dial the other", route.id), "give one of them an `address`")
+        (
+            format!("no node of {} has an address, so neither can dial the other", route.id),
+            "give one of them an `address`",
+        )
     } else {
         return Ok(());
     };

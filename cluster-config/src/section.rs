@@ -55,18 +55,28 @@ impl<'a> Section<'a> {
     }
 
     pub fn missing(&self, key: &str, example: &str) -> ConfigError {
-        self.source.error(&self.span, format!("`{key}` is missing or empty"), format!("add a line such as {key} = {example}"))
+        self.source.error(
+            &self.span,
+            format!("`{key}` is missing or empty"),
+            format!("add a line such as {key} = {example}"),
+        )
     }
 
     /// One of `choices`, in any letter case.
-    pub fn choice<T: Copy>(&self, key: &str, choices: &[(&str, T)], planned: &[&str]) -> Result<Option<T>, ConfigError> {
+    pub fn choice<T: Copy>(
+        &self,
+        key: &str,
+        choices: &[(&str, T)],
+        planned: &[&str],
+    ) -> Result<Option<T>, ConfigError> {
         let Some(text) = self.text(key)? else { return Ok(None) };
         let word = text.value.to_lowercase();
         match choices.iter().find(|(name, _)| *name == word) {
             Some((_, choice)) => Ok(Some(*choice)),
             None if planned.contains(&word.as_str()) => Err(self.not_built(&text.span, &format!("{key} = \"{word}\""))),
             None => {
-                let error = ConfigError::unknown(&format!("`{key}` value"), &word, choices.iter().map(|(name, _)| name));
+                let error =
+                    ConfigError::unknown(&format!("`{key}` value"), &word, choices.iter().map(|(name, _)| name));
                 Err(self.source.locate(error, &text.span))
             }
         }
@@ -75,12 +85,14 @@ impl<'a> Section<'a> {
     /// A string that `T` parses, such as `example`.
     pub fn parsed<T: std::str::FromStr>(&self, key: &str, example: &str) -> Result<Option<T>, ConfigError> {
         let Some(text) = self.text(key)? else { return Ok(None) };
-        let unreadable = |_| self.source.error(&text.span, format!("cannot read `{key}`"), format!("write it like \"{example}\""));
+        let unreadable =
+            |_| self.source.error(&text.span, format!("cannot read `{key}`"), format!("write it like \"{example}\""));
         text.value.to_lowercase().parse().map(Some).map_err(unreadable)
     }
 
     fn as_section(&self, value: &'a Spanned<DeValue<'a>>, key: &str, span: Range<usize>) -> Result<Self, ConfigError> {
-        let table = value.get_ref().as_table().ok_or_else(|| self.mistyped(value, key, "a table, such as [nodes.east]"))?;
+        let table =
+            value.get_ref().as_table().ok_or_else(|| self.mistyped(value, key, "a table, such as [nodes.east]"))?;
         Ok(Self { source: self.source, table, span })
     }
 

@@ -30,7 +30,8 @@ impl Selection {
     /// Refuses a table that is asked for by name but is not among `existing`: most likely it is misspelt.
     pub fn check_names(&self, existing: &[TableName]) -> Result<(), Fault> {
         let named = self.tables.iter().flatten().filter(|pattern| !pattern.has_wildcard);
-        let Some(missing) = named.into_iter().find(|pattern| !existing.iter().any(|table| pattern.matches(table))) else {
+        let Some(missing) = named.into_iter().find(|pattern| !existing.iter().any(|table| pattern.matches(table)))
+        else {
             return Ok(());
         };
         let spell = |table: &TableName| match missing.schema.is_none() && table.in_default_schema {

@@ -37,7 +37,14 @@ fn a_misspelling_shows_its_line_and_the_likely_word() {
 
 #[test]
 fn what_is_not_built_is_refused() {
-    let lines = ["delay = '1h'", "on_error = 'park'", "ddl = 'follow'", "source_column = 's'", "peers = []", "table.t.where = 'x'"];
+    let lines = [
+        "delay = '1h'",
+        "on_error = 'park'",
+        "ddl = 'follow'",
+        "source_column = 's'",
+        "peers = []",
+        "table.t.where = 'x'",
+    ];
     for line in lines {
         assert_refused(&format!("{STARTER}{line}"), &["not supported by this release"]);
     }
@@ -47,7 +54,10 @@ fn what_is_not_built_is_refused() {
 #[test]
 fn routes_that_cannot_work_are_refused() {
     assert_refused(&STARTER.replace("address =", "# "), &["neither can dial"]);
-    assert_refused(&format!("{STARTER}[flows.again]\nfrom = 'shop'\nto = 'reports'"), &["twice", "flow main", "flow again"]);
+    assert_refused(
+        &format!("{STARTER}[flows.again]\nfrom = 'shop'\nto = 'reports'"),
+        &["twice", "flow main", "flow again"],
+    );
     assert_refused(&STARTER.replace(":7809", ""), &["a host and a port"]);
 }
 
@@ -74,7 +84,9 @@ fn no_message_shows_a_password() {
 fn variables_are_expanded_only_when_used_and_passwords_are_escaped() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("secret"), "p@ss/w%rd\r\n").unwrap();
-    let text = STARTER.replace("sqlite:reports.db", "postgres://me:${file:secret}@host/db").replace("sqlite:shop.db", "${NOT_SET_HERE}");
+    let text = STARTER
+        .replace("sqlite:reports.db", "postgres://me:${file:secret}@host/db")
+        .replace("sqlite:shop.db", "${NOT_SET_HERE}");
     let cluster = Cluster::parse("cluster.toml", &text, folder.path().into()).unwrap();
     assert_eq!(cluster.url("reports").unwrap().expose_secret(), "postgres://me:p%40ss%2Fw%25rd@host/db");
     assert!(cluster.url("shop").unwrap_err().to_string().contains("NOT_SET_HERE is not set"));
@@ -82,7 +94,8 @@ fn variables_are_expanded_only_when_used_and_passwords_are_escaped() {
 
 #[test]
 fn patterns_choose_tables() {
-    let matches = |pattern: &str, schema: &str, name: &str| Pattern::parse(pattern).unwrap().matches(&table(schema, name));
+    let matches =
+        |pattern: &str, schema: &str, name: &str| Pattern::parse(pattern).unwrap().matches(&table(schema, name));
     assert!(matches("Orders", "public", "orders") && !matches("orders", "sales", "orders"));
     assert!(matches("sales.*", "sales", "x") && !matches("sales.*", "public", "x"));
     assert!(matches("\"A.b*\"", "public", "A.b*") && !matches("\"A.b*\"", "public", "a.b*"));

@@ -37,8 +37,6 @@ pub struct Header {
     pub changes: u32,
     /// The unpacked payload is this many bytes of records, and then the table descriptions.
     pub record_bytes: u32,
-    /// The W3C `traceparent` of the span that captured it, when traces are exported.
-    pub trace: Option<String>,
 }
 
 /// Cheap to clone.

@@ -51,7 +51,6 @@ pub struct Cutter {
     /// The current `At` record, with which each part starts. Empty while changes are being dropped.
     at: Vec<u8>,
     compressor: Compressor,
-    trace: Option<String>,
     ready: Vec<Batch>,
 }
 
@@ -72,7 +71,6 @@ impl Cutter {
             parts: 0,
             at: Vec::new(),
             compressor: Compressor::default(),
-            trace: None,
             ready: Vec::new(),
         }
     }
@@ -87,9 +85,9 @@ impl Cutter {
         self.gate.passed()
     }
 
-    /// Sets the trace that the next batch belongs to.
-    pub fn set_trace(&mut self, traceparent: Option<String>) {
-        self.trace = traceparent;
+    /// Whether the log has yet to show that it continues from where the trail ends.
+    pub fn is_replaying(&self) -> bool {
+        self.gate.is_replaying()
     }
 
     pub fn describe(&mut self, table: Table) -> TableId {
@@ -208,7 +206,6 @@ impl Cutter {
             tables: Vec::new(),
             changes,
             record_bytes: 0,
-            trace: self.trace.take(),
         };
         let tables = tables.into_iter().map(|id| (id, &self.tables[id as usize])).collect();
         self.ready.push(Batch::pack(header, &mut self.records, tables, &mut self.compressor)?);

@@ -85,8 +85,14 @@ impl Fault {
             (remedy, then) => remedy.clone().or(then.map(String::from)),
         };
         let Details { table, key, column, cause, position, .. } = &*self.0;
-        let facts =
-            [("table", table), ("key", key), ("column", column), ("cause", cause), ("position", position), ("next", &next)];
+        let facts = [
+            ("table", table),
+            ("key", key),
+            ("column", column),
+            ("cause", cause),
+            ("position", position),
+            ("next", &next),
+        ];
         let mut report = printable(&self.0.what);
         for (label, fact) in facts {
             if let Some(fact) = fact {

@@ -49,10 +49,19 @@ impl SetAction {
 /// Each row of a step must affect exactly one row of the target.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Step<'a> {
-    Row { table: Slot, change: Change<'a> },
+    Row {
+        table: Slot,
+        change: Change<'a>,
+    },
     /// No key appears twice in a set, but a row of a table with no key may.
-    Set { table: Slot, action: SetAction, rows: Vec<RowBuf<'a>> },
-    Truncate { tables: Vec<Slot> },
+    Set {
+        table: Slot,
+        action: SetAction,
+        rows: Vec<RowBuf<'a>>,
+    },
+    Truncate {
+        tables: Vec<Slot>,
+    },
 }
 
 /// The net effect on one key.

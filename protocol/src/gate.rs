@@ -34,6 +34,11 @@ impl Gate {
         &self.passed
     }
 
+    /// Whether the stream has yet to show that it arrives where the last one left off.
+    pub fn is_replaying(&self) -> bool {
+        self.replaying_from.is_some()
+    }
+
     /// The stream starts, or starts again, just after `after`.
     pub fn enter(&mut self, after: &Bookmark) -> Result<(), Break> {
         if after.position > self.passed.position {

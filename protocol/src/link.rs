@@ -64,8 +64,22 @@ pub enum Request {
     /// From a route's target node to its source node. `tables` is the flow's choice of tables as the
     /// asking node reads it, since the two must agree on what is left out.
     Route { route: RouteId, tables: String, request: RouteRequest },
-    /// From an operator, for `node`: this one, or one that has a link to it. The reply is an [`Outcome`].
-    Command { node: String, command: Command },
+    /// From an operator. The reply is an [`Outcome`].
+    Command(Command),
+    /// From an operator, for a node that has a link to this one. Three frames are passed on: that node's
+    /// challenge, the operator's [`SignedCommand`], and the [`Outcome`].
+    Relay { node: String },
+    /// From the node that passes on a [`Request::Relay`].
+    Relayed,
+}
+
+/// Proves that a relayed command is an operator's, and not the relaying node's own.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SignedCommand {
+    pub command: Command,
+    pub certificate: Vec<u8>,
+    /// Over the node's name, its challenge and the command.
+    pub signature: Vec<u8>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -111,14 +125,19 @@ pub enum Command {
     Start(Vec<ActorId>),
     Stop(Vec<ActorId>),
     /// Asks for a position past everything that this source has committed so far.
-    Now { database: String },
+    Now {
+        database: String,
+    },
     /// On a source's node: start a new history if the old one is broken.
-    MendCapture { database: String },
+    MendCapture {
+        database: String,
+    },
     /// On a target's node: copy these tables again, or all of them if none is named.
-    Resync { route: RouteId, tables: Vec<String> },
-    /// Stop every actor, without remembering that across a restart.
-    Halt,
-    /// Remove all that Trailgate keeps in this node's databases and trails.
+    Resync {
+        route: RouteId,
+        tables: Vec<String>,
+    },
+    /// Stop every actor, and remove all that Trailgate keeps in this node's databases and trails.
     Teardown,
 }
 

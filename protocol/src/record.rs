@@ -75,16 +75,32 @@ impl<'a> Path<'a> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Record<'a> {
     /// The changes that follow lie after every boundary below `position` and before every other.
-    At { position: &'a str, unix_micros: i64, path: Path<'a> },
-    Row { table: TableId, change: Change<'a> },
+    At {
+        position: &'a str,
+        unix_micros: i64,
+        path: Path<'a>,
+    },
+    Row {
+        table: TableId,
+        change: Change<'a>,
+    },
     /// These tables were emptied together.
-    Truncate { tables: Vec<TableId> },
+    Truncate {
+        tables: Vec<TableId>,
+    },
     /// The source has a table that it did not have before.
-    TableAdded { table: TableId },
+    TableAdded {
+        table: TableId,
+    },
     /// A table's schema changed, in the way that `how` tells a person.
-    TableChanged { table: TableId, how: &'a str },
+    TableChanged {
+        table: TableId,
+        how: &'a str,
+    },
     /// The transaction ends, and `position` is the boundary after it.
-    Commit { position: &'a str },
+    Commit {
+        position: &'a str,
+    },
 }
 
 impl<'a> Record<'a> {

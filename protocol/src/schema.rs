@@ -23,19 +23,34 @@ impl fmt::Display for TableName {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     Boolean,
-    Integer { bits: u8, unsigned: bool },
-    Float { bits: u8 },
+    Integer {
+        bits: u8,
+        unsigned: bool,
+    },
+    Float {
+        bits: u8,
+    },
     /// `limit` is precision and scale.
-    Decimal { limit: Option<(u16, i16)> },
-    Text { max_chars: Option<u32> },
+    Decimal {
+        limit: Option<(u16, i16)>,
+    },
+    Text {
+        max_chars: Option<u32>,
+    },
     Bytes,
     Date,
     /// `digits` counts those after the seconds' decimal point.
-    Time { digits: u8 },
+    Time {
+        digits: u8,
+    },
     /// A wall-clock reading, in no zone.
-    Timestamp { digits: u8 },
+    Timestamp {
+        digits: u8,
+    },
     /// A point in time.
-    Instant { digits: u8 },
+    Instant {
+        digits: u8,
+    },
     Uuid,
     Json,
     /// A type that only its own engine understands, carried in that engine's text form.

@@ -76,9 +76,7 @@ impl<'a> Value<'a> {
             (Kind::Any, value) | (Kind::Bytes, value @ (Value::Bytes(_) | Value::Text(_))) => Ok(value),
             (Kind::Bytes, _) => Err(Misfit("is a number, not bytes")),
             (_, Value::Bytes(_)) => Err(Misfit("is binary data")),
-            (Kind::Boolean, value) => {
-                value.integer_within(0, 1).map_err(|_| Misfit("is neither true nor false"))
-            }
+            (Kind::Boolean, value) => value.integer_within(0, 1).map_err(|_| Misfit("is neither true nor false")),
             (Kind::Integer { bits, unsigned: true }, value) => value.integer_within(0, (1 << bits.min(64)) - 1),
             (Kind::Integer { bits, .. }, value) => {
                 let bound = 1 << (bits.clamp(1, 64) - 1);
@@ -141,7 +139,8 @@ impl<'a> Value<'a> {
             }
         };
         let narrow = wide as f32;
-        let survives = bits > 32 || wide.is_nan() || f64::from(narrow) == wide || narrow.to_string().parse() == Ok(wide);
+        let survives =
+            bits > 32 || wide.is_nan() || f64::from(narrow) == wide || narrow.to_string().parse() == Ok(wide);
         survives.then_some(Value::Float(wide)).ok_or(ROUNDED)
     }
 

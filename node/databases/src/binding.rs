@@ -45,7 +45,11 @@ pub(crate) fn unlogged_column(table: &Table, column: &str) -> Fault {
 impl<E: Clone> Binding<E> {
     pub fn new(table: &Table, engine: &str, target: &[TargetColumn<E>]) -> Result<Self, Fault> {
         let mismatch = |column: &str, cause: String, remedy: &str| {
-            Fault::definite("the target table does not match the source's").table(&table.name).column(column).cause(cause).remedy(remedy)
+            Fault::definite("the target table does not match the source's")
+                .table(&table.name)
+                .column(column)
+                .cause(cause)
+                .remedy(remedy)
         };
         let (mut columns, mut same_type, mut used) = (Vec::new(), Vec::new(), vec![false; target.len()]);
         for source in &table.columns {
@@ -57,7 +61,11 @@ impl<E: Clone> Binding<E> {
             let same = table.engine == engine && found.native_type == source.native_type && found.kind == source.kind;
             if !same && found.kind == Kind::Opaque {
                 let cause = format!("{} may not be stored exactly as {}", source.native_type, found.native_type);
-                return Err(mismatch(&source.name, cause, "give the target's column the source's type, or a text type"));
+                return Err(mismatch(
+                    &source.name,
+                    cause,
+                    "give the target's column the source's type, or a text type",
+                ));
             }
             columns.push(target[index].clone());
             same_type.push(same);
@@ -72,7 +80,8 @@ impl<E: Clone> Binding<E> {
 
     /// Refuses a target that could not take `definition`'s rows.
     pub fn check(definition: &Definition, engine: &str, target: &[TargetColumn<E>]) -> Result<(), Fault> {
-        let is_stored = |name: &&String| target.iter().any(|t| !t.generated && t.column.name.eq_ignore_ascii_case(name));
+        let is_stored =
+            |name: &&String| target.iter().any(|t| !t.generated && t.column.name.eq_ignore_ascii_case(name));
         match definition.unlogged_columns.iter().find(is_stored) {
             Some(column) => Err(unlogged_column(&definition.table, column)),
             None => Self::new(&definition.table, engine, target).map(drop),

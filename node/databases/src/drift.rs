@@ -84,7 +84,8 @@ pub(crate) fn compare(
     for (now, is_logged) in present {
         let name = now.table.name.clone();
         let before = recorded.remove(&name);
-        let mut notices: Vec<_> = before.iter().filter_map(|b| b.how_changed(&now, is_logged)).map(Notice::Changed).collect();
+        let mut notices: Vec<_> =
+            before.iter().filter_map(|b| b.how_changed(&now, is_logged)).map(Notice::Changed).collect();
         if before.as_ref().is_none_or(|before| before.capturing != now.capturing) {
             notices.push(Notice::Added);
         }
@@ -94,7 +95,11 @@ pub(crate) fn compare(
     }
     for (name, before) in recorded {
         if wants(&name) {
-            drifts.push(Drift { name, entry: None, notices: vec![Notice::Changed("it was dropped or renamed".into())] });
+            drifts.push(Drift {
+                name,
+                entry: None,
+                notices: vec![Notice::Changed("it was dropped or renamed".into())],
+            });
         } else if before.capturing != Capturing::LeftOut {
             let entry = Some(Entry::new(Table::named(name.clone()), Capturing::LeftOut));
             drifts.push(Drift { name, entry, notices: Vec::new() });

@@ -52,11 +52,19 @@ pub(crate) trait LedgerSql {
 pub(crate) fn create_statements(target: &impl LedgerSql) -> [String; 2] {
     let create = |name: &str, rest: &str| {
         let table = target.own_table(name);
-        format!("CREATE TABLE IF NOT EXISTS {table} (cluster text NOT NULL, route text NOT NULL, format text NOT NULL, {rest})")
+        format!(
+            "CREATE TABLE IF NOT EXISTS {table} (cluster text NOT NULL, route text NOT NULL, format text NOT NULL, {rest})"
+        )
     };
     [
-        create("checkpoints", "history text NOT NULL, position text NOT NULL, last_at text NOT NULL, last_unix_micros text NOT NULL, PRIMARY KEY (cluster, route)"),
-        create("loaded_tables", "schema_name text NOT NULL, table_name text NOT NULL, position text, description text NOT NULL, PRIMARY KEY (cluster, route, schema_name, table_name)"),
+        create(
+            "checkpoints",
+            "history text NOT NULL, position text NOT NULL, last_at text NOT NULL, last_unix_micros text NOT NULL, PRIMARY KEY (cluster, route)",
+        ),
+        create(
+            "loaded_tables",
+            "schema_name text NOT NULL, table_name text NOT NULL, position text, description text NOT NULL, PRIMARY KEY (cluster, route, schema_name, table_name)",
+        ),
     ]
 }
 
@@ -82,11 +90,15 @@ fn read_checkpoint(row: TextRow) -> Option<Checkpoint> {
         return None;
     };
     let last = micros.parse().ok().map(|unix_micros| Stamp { at: Position::new(at), unix_micros });
-    Some(Checkpoint { history: History(history.into()), bookmark: Bookmark { position: Position::new(position), last } })
+    Some(Checkpoint {
+        history: History(history.into()),
+        bookmark: Bookmark { position: Position::new(position), last },
+    })
 }
 
 fn read_table(row: TextRow) -> Option<LoadedTable> {
-    let [Some(FORMAT_VERSION), position, Some(description)] = row.iter().map(Option::as_deref).collect::<Vec<_>>()[..] else {
+    let [Some(FORMAT_VERSION), position, Some(description)] = row.iter().map(Option::as_deref).collect::<Vec<_>>()[..]
+    else {
         return None;
     };
     Some(LoadedTable { table: serde_json::from_str(description).ok()?, position: position.map(Position::new) })
@@ -99,7 +111,8 @@ impl<T: LedgerSql> Ledger for T {
         }
         let TargetScope { cluster, route } = self.scope().clone();
         let mut select = |columns: &str, table: &str| {
-            let sql = format!("SELECT format, {columns} FROM {} WHERE cluster = $1 AND route = $2", self.own_table(table));
+            let sql =
+                format!("SELECT format, {columns} FROM {} WHERE cluster = $1 AND route = $2", self.own_table(table));
             self.select(&sql, &[&cluster, &route])
         };
         // In this order, a load that another applier finishes meanwhile cannot be missed behind a later checkpoint.

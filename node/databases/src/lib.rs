@@ -40,6 +40,12 @@ pub struct Findings {
     pub sql: Vec<String>,
 }
 
+/// The one provider of every TLS connection, to a database or a node.
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds with a C compiler alone")]
+pub fn crypto_provider() -> Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}
+
 /// `folder` is where relative paths in the URL start.
 pub fn open(url: &SecretString, folder: &Path) -> Result<Arc<dyn Database>, Fault> {
     let (scheme, rest) = url.expose_secret().trim().split_once(':').unwrap_or_default();

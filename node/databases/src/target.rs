@@ -41,6 +41,8 @@ pub trait Target: Ledger + Send {
     fn destination(&self, table: &TableName) -> String;
     /// Changes nothing.
     fn inspect(&mut self, definition: &Definition) -> Result<Presence, Fault>;
+    /// The statements for those of `needs` that are missing. Changes nothing.
+    fn missing(&mut self, needs: &[Need]) -> Result<Vec<String>, Fault>;
     /// Creates those of `needs` that are missing, outside any transaction.
     fn provide(&mut self, needs: &[Need]) -> Result<(), Fault>;
 

@@ -71,9 +71,13 @@ impl Reader {
     /// The next batch if it is in memory, so that this never blocks.
     pub fn next_in_memory(&mut self) -> Option<Batch> {
         let batch = self.in_memory(self.index)?;
-        // A reader that keeps up must not hold a sealed segment's cache.
-        self.segment = None;
+        self.close_segment();
         Some(self.advance(batch))
+    }
+
+    /// A reader that keeps up must not hold a sealed segment's memory, or its disk.
+    pub fn close_segment(&mut self) {
+        self.segment = None;
     }
 
     /// `None` at the end of the trail.
@@ -82,7 +86,7 @@ impl Reader {
             return Ok(Some(batch));
         }
         if !self.has_next()? {
-            self.segment = None;
+            self.close_segment();
             return Ok(None);
         }
         let batch = self.fetch(self.index)?;
@@ -108,7 +112,13 @@ impl Reader {
         if let Some(batch) = self.in_memory(index) {
             return Ok(batch);
         }
-        let holder = self.trail.state.lock().segments().find(|(_, m)| (m.start.next..m.end.next).contains(&index)).map(|(n, _)| n);
+        let holder = self
+            .trail
+            .state
+            .lock()
+            .segments()
+            .find(|(_, m)| (m.start.next..m.end.next).contains(&index))
+            .map(|(n, _)| n);
         let batch = holder.ok_or_else(|| TrailError::Gone(self.after.clone())).and_then(|number| {
             let segment = match self.segment.take() {
                 Some((held, segment)) if held == number => segment,

@@ -60,7 +60,11 @@ pub(crate) fn recover(trail: &Path) -> Result<Recovered, TrailError> {
     Ok(recovered)
 }
 
-fn salvage(folder: &Path, mut manifest: Manifest, checkpoints: &mut Option<Checkpoints>) -> Result<Manifest, TrailError> {
+fn salvage(
+    folder: &Path,
+    mut manifest: Manifest,
+    checkpoints: &mut Option<Checkpoints>,
+) -> Result<Manifest, TrailError> {
     let segment = Segment::open(folder.into())?;
     *checkpoints = segment.checkpoints().or(checkpoints.take());
     while segment.get(manifest.end.next).is_ok_and(|batch| manifest.end.accept(batch.header()).is_ok()) {}

@@ -181,8 +181,10 @@ impl Trail {
             let passed = state.sealed.values().take_while(|manifest| manifest.end.position() <= applied);
             let needed_from = passed.last().map_or(0, |manifest| manifest.end.boundary);
             let is_old = |at: std::time::SystemTime| at.elapsed().unwrap_or_default() >= retain;
-            let is_spent = |manifest: &Manifest| manifest.end.next <= needed_from && manifest.sealed_at.is_some_and(is_old);
-            let spent: Vec<_> = state.sealed.iter().take_while(|(_, m)| is_spent(m)).map(|(number, _)| *number).collect();
+            let is_spent =
+                |manifest: &Manifest| manifest.end.next <= needed_from && manifest.sealed_at.is_some_and(is_old);
+            let spent: Vec<_> =
+                state.sealed.iter().take_while(|(_, m)| is_spent(m)).map(|(number, _)| *number).collect();
             spent.iter().for_each(|number| drop(state.sealed.remove(number)));
             spent
         };

@@ -135,7 +135,8 @@ pub(super) fn relations(connection: &mut Connection, oids: impl IntoIterator<Ite
 impl Leaf {
     /// Whether the log says which row an update or a delete means, when rows are known by `key`.
     pub fn logs(&self, key: &[String]) -> bool {
-        let same_columns = key.len() == self.identity_columns.len() && key.iter().all(|c| self.identity_columns.contains(c));
+        let same_columns =
+            key.len() == self.identity_columns.len() && key.iter().all(|c| self.identity_columns.contains(c));
         self.identity == "f" || (!key.is_empty() && same_columns)
     }
 }
@@ -151,12 +152,15 @@ impl Relation {
     }
 
     fn logged_columns(&self, version: u32) -> impl Iterator<Item = &Attribute> {
-        self.columns.iter().filter(move |column| column.generated.is_empty() || (column.generated == "s" && version >= 18))
+        self.columns
+            .iter()
+            .filter(move |column| column.generated.is_empty() || (column.generated == "s" && version >= 18))
     }
 
     /// The columns by which rows are known, if any will do.
     pub fn key(&self, version: u32) -> &[String] {
-        let is_sound = |name: &String| self.logged_columns(version).any(|column| column.name == *name && column.not_null);
+        let is_sound =
+            |name: &String| self.logged_columns(version).any(|column| column.name == *name && column.not_null);
         let keys = self.indexes.iter().filter(|index| index.is_unique && index.columns.iter().all(is_sound));
         keys.min_by_key(|index| (!index.is_identity, !index.is_primary)).map_or(&[], |index| &index.columns)
     }
@@ -182,7 +186,8 @@ impl Relation {
     }
 
     pub fn table(&self, connection: &mut Connection, types: &mut Types) -> PgResult<Table> {
-        let (key, mut table) = (self.key(connection.version), Table { engine: ENGINE.into(), ..Table::named(self.table_name()) });
+        let (key, mut table) =
+            (self.key(connection.version), Table { engine: ENGINE.into(), ..Table::named(self.table_name()) });
         for (index, attribute) in self.logged_columns(connection.version).enumerate() {
             table.columns.push(types.get(connection, attribute.type_oid, attribute.modifier)?.column(&attribute.name));
             table.key.extend(key.contains(&attribute.name).then_some(index));
@@ -197,11 +202,14 @@ impl Relation {
         for index in self.indexes.iter().filter(|index| index.is_btree) {
             match index.columns.iter().map(place).collect() {
                 Some(columns) if index.is_primary && index.is_unique => primary_key = columns,
-                Some(columns) => indexes.push(schema::Index { name: index.name.clone(), unique: index.is_unique, columns }),
+                Some(columns) => {
+                    indexes.push(schema::Index { name: index.name.clone(), unique: index.is_unique, columns })
+                }
                 None => {}
             }
         }
-        let names = |keep: fn(&Attribute) -> bool| self.columns.iter().filter(move |c| keep(c)).map(|column| &column.name);
+        let names =
+            |keep: fn(&Attribute) -> bool| self.columns.iter().filter(move |c| keep(c)).map(|column| &column.name);
         Ok(Definition {
             not_null: names(|column| column.not_null).filter_map(place).collect(),
             unlogged_columns: names(|_| true).filter(|name| place(name).is_none()).cloned().collect(),
@@ -226,7 +234,10 @@ impl Relation {
         let marks = [
             ("another table took its name", self.oid.to_string()),
             ("a column was dropped or added", join(&self.columns, ",", |column| column.number.to_string())),
-            ("its partitions changed", oid_array(self.leaves.iter().filter(|_| self.is_partitioned).map(|leaf| leaf.oid))),
+            (
+                "its partitions changed",
+                oid_array(self.leaves.iter().filter(|_| self.is_partitioned).map(|leaf| leaf.oid)),
+            ),
         ];
         entry.marks = marks.into_iter().map(|(words, value)| (words.into(), value)).collect();
         entry.rewrite_signs = [self.files(), join(&self.columns, ",", |column| column.version.clone())];

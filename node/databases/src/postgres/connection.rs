@@ -132,7 +132,8 @@ impl Connection {
     /// Returns the rows, and how many were affected.
     pub fn execute(&mut self, sql: &str, parameters: &[&str]) -> PgResult<(Vec<TextRow>, u64)> {
         frontend::parse("", sql, None, &mut self.output)?;
-        let parameters: Vec<_> = parameters.iter().map(|text| Parameter { is_binary: false, value: Some(text) }).collect();
+        let parameters: Vec<_> =
+            parameters.iter().map(|text| Parameter { is_binary: false, value: Some(text) }).collect();
         self.queue("", &parameters)?;
         frontend::sync(&mut self.output);
         self.collect()
@@ -156,7 +157,8 @@ impl Connection {
 
     /// Runs `body` in a transaction, during which no other Trailgate changes this database's set-up.
     pub fn exclusively<T>(&mut self, body: impl FnOnce(&mut Self) -> PgResult<T>) -> PgResult<T> {
-        let outcome = self.run("BEGIN; SELECT pg_advisory_xact_lock(hashtext('trailgate'), 0)").and_then(|_| body(self));
+        let outcome =
+            self.run("BEGIN; SELECT pg_advisory_xact_lock(hashtext('trailgate'), 0)").and_then(|_| body(self));
         let ended = self.run(if outcome.is_ok() { "COMMIT" } else { "ROLLBACK" });
         outcome.and_then(|value| ended.map(|_| value))
     }

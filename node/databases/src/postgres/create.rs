@@ -29,12 +29,17 @@ pub(super) fn recipe(definition: &Definition) -> Result<Recipe, Fault> {
     let (schema, name) = (quote(schema_for(&table.name)), qualified(schema_for(&table.name), &table.name.name));
     let mut after_rows = Vec::new();
     if !definition.primary_key.is_empty() {
-        after_rows.push(format!("ALTER TABLE {name} ADD PRIMARY KEY ({})", column_names(definition, &definition.primary_key)));
+        after_rows.push(format!(
+            "ALTER TABLE {name} ADD PRIMARY KEY ({})",
+            column_names(definition, &definition.primary_key)
+        ));
     }
     for index in &definition.indexes {
         let unique = if index.unique { "UNIQUE " } else { "" };
-        let label = if (1..=MAX_NAME_BYTES).contains(&index.name.len()) { quote(&index.name) + " " } else { String::new() };
-        after_rows.push(format!("CREATE {unique}INDEX {label}ON {name} ({})", column_names(definition, &index.columns)));
+        let label =
+            if (1..=MAX_NAME_BYTES).contains(&index.name.len()) { quote(&index.name) + " " } else { String::new() };
+        after_rows
+            .push(format!("CREATE {unique}INDEX {label}ON {name} ({})", column_names(definition, &index.columns)));
     }
     let exists = format!("SELECT to_regnamespace({}) IS NOT NULL", escape_literal(&schema));
     Ok(Recipe {

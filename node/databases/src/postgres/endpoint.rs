@@ -64,7 +64,8 @@ fn wrong(what: &str, remedy: &str) -> Fault {
     Fault::definite(format!("the URL {what}")).remedy(remedy)
 }
 
-const FORM: &str = "write postgres://USER:PASSWORD@HOST:PORT/DATABASE, with any @ / ? % in the password percent-encoded";
+const FORM: &str =
+    "write postgres://USER:PASSWORD@HOST:PORT/DATABASE, with any @ / ? % in the password percent-encoded";
 
 fn split(url: &str) -> Result<BTreeMap<&str, String>, Fault> {
     let rest = url.strip_prefix("//").ok_or_else(|| wrong("lacks the // after its scheme", FORM))?;
@@ -117,10 +118,18 @@ impl Endpoint {
             (Some("prefer") | None, _) => SslMode::Prefer,
             (Some("require"), _) => SslMode::Require,
             (Some("verify-ca"), _) => SslMode::VerifyCa,
-            _ => return Err(wrong("has an unknown sslmode", "use disable, allow, prefer, require, verify-ca or verify-full")),
+            _ => {
+                return Err(wrong(
+                    "has an unknown sslmode",
+                    "use disable, allow, prefer, require, verify-ca or verify-full",
+                ));
+            }
         };
         if ssl_mode >= SslMode::VerifyCa && roots.is_none() {
-            return Err(wrong("asks to verify the server, but names no authority", "add sslrootcert=FILE or sslrootcert=system"));
+            return Err(wrong(
+                "asks to verify the server, but names no authority",
+                "add sslrootcert=FILE or sslrootcert=system",
+            ));
         }
         let channel_binding = match get("channel_binding") {
             Some("disable") => ChannelBinding::Disable,
@@ -129,8 +138,10 @@ impl Endpoint {
             Some(_) => return Err(wrong("has an unknown channel_binding", "use disable, prefer or require")),
         };
 
-        let port = get("port").map_or(Ok(5432), str::parse).map_err(|_| wrong("has a port that is not a number", FORM))?;
-        let usual_socket = ["/var/run/postgresql", "/tmp"].into_iter().find(|folder| socket_path(folder, port).exists());
+        let port =
+            get("port").map_or(Ok(5432), str::parse).map_err(|_| wrong("has a port that is not a number", FORM))?;
+        let usual_socket =
+            ["/var/run/postgresql", "/tmp"].into_iter().find(|folder| socket_path(folder, port).exists());
         let host = get("host").or(usual_socket).unwrap_or("/var/run/postgresql");
         if host.contains(',') {
             return Err(wrong("names several hosts, which this release does not support", "name one"));

@@ -81,7 +81,9 @@ fn explain_tls(error: PgError) -> PgError {
         PgError::Io(io) if io.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()) => {
             Fault::definite("TLS to PostgreSQL failed")
                 .cause(io)
-                .remedy("check that sslrootcert signed the server's certificate, and that the URL's host is a name in it")
+                .remedy(
+                    "check that sslrootcert signed the server's certificate, and that the URL's host is a name in it",
+                )
                 .into()
         }
         _ => error,
@@ -143,7 +145,9 @@ fn authenticate(connection: &mut Connection, endpoint: &Endpoint) -> PgResult<()
                 let offers_binding = offer.mechanisms().any(|name| Ok(name == sasl::SCRAM_SHA_256_PLUS))?;
                 let hash = connection.wire.tls.as_ref().filter(|_| endpoint.channel_binding != ChannelBinding::Disable);
                 let (mechanism, binding) = match hash.and_then(tls::end_point_hash) {
-                    Some(hash) if offers_binding => (sasl::SCRAM_SHA_256_PLUS, sasl::ChannelBinding::tls_server_end_point(hash)),
+                    Some(hash) if offers_binding => {
+                        (sasl::SCRAM_SHA_256_PLUS, sasl::ChannelBinding::tls_server_end_point(hash))
+                    }
                     _ if needs_binding => return Err(unbound().into()),
                     Some(_) => (sasl::SCRAM_SHA_256, sasl::ChannelBinding::unrequested()),
                     None => (sasl::SCRAM_SHA_256, sasl::ChannelBinding::unsupported()),

@@ -70,7 +70,9 @@ pub(super) fn read(mut setup: Setup<'_>, cutter: &mut Cutter, sink: &mut dyn Log
     std::thread::scope(|threads| {
         threads.spawn(|| {
             while finished.pause(STATUS_EVERY) {
-                if let Some(mut feedback) = feedback.try_lock().filter(|feedback| feedback.sent_at.elapsed() > STATUS_EVERY) {
+                if let Some(mut feedback) =
+                    feedback.try_lock().filter(|feedback| feedback.sent_at.elapsed() > STATUS_EVERY)
+                {
                     // The reader meets the same error, and reports it.
                     let _ = feedback.send(None);
                 }
@@ -80,7 +82,9 @@ pub(super) fn read(mut setup: Setup<'_>, cutter: &mut Cutter, sink: &mut dyn Log
         follow(&feedback, input, Decoder::new(setup), cutter, sink)
     })
     .map_err(|error| match error {
-        PgError::Server(error) if error.code == "58P01" || error.code == "42704" => Fault::broken_history(error.message).into(),
+        PgError::Server(error) if error.code == "58P01" || error.code == "42704" => {
+            Fault::broken_history(error.message).into()
+        }
         other => other,
     })
 }
@@ -90,7 +94,8 @@ fn start_stream(setup: &Setup<'_>, start: Lsn) -> PgResult<(Wire, BytesMut)> {
     let mut stream = Connection::open(&wire.endpoint, Purpose::Replication, &wire.cancel)?;
     stream.wire.socket.set_recv_buffer_size(BACKLOG_RECEIVE_BYTES)?;
     let (name, lsn) = (setup.name, format!("{:X}/{:X}", start.0 >> 32, start.0 as u32));
-    let command = format!("START_REPLICATION SLOT {name} LOGICAL {lsn} (proto_version '1', publication_names '{name}')");
+    let command =
+        format!("START_REPLICATION SLOT {name} LOGICAL {lsn} (proto_version '1', publication_names '{name}')");
     frontend::query(&command, &mut stream.output)?;
     stream.flush()?;
     loop {

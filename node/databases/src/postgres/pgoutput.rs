@@ -188,11 +188,14 @@ impl<'a> Decoder<'a> {
             if cells.len() != captured.columns.len() {
                 return Err(PgError::unexpected("a row that does not match its table"));
             }
-            captured.columns.iter().try_for_each(|column| match cells[column.at] {
-                _ if is_key_only && !column.is_identity => Ok(Cell::Absent.put(out)),
-                Cell::Text(text) => put_value(text, column.is_bytes, out),
-                cell => Ok(cell.put(out)),
-            })
+            for column in &captured.columns {
+                match cells[column.at] {
+                    _ if is_key_only && !column.is_identity => Cell::Absent.put(out),
+                    Cell::Text(text) => put_value(text, column.is_bytes, out)?,
+                    cell => cell.put(out),
+                }
+            }
+            Ok(())
         };
         cutter.row(captured.table, action, |out| Ok((0..images).try_for_each(|_| put_row(out, &mut put_image))?))?;
         self.spare_cells = recycle(cells);
@@ -202,7 +205,8 @@ impl<'a> Decoder<'a> {
     fn notice(&self, mut fields: Fields<'_>, cutter: &mut Cutter) -> PgResult<()> {
         let mut cells = Vec::new();
         fields.byte().and_then(|_new| fields.tuple(&mut cells))?;
-        let text = |at: usize| if let Some(Cell::Text(text)) = cells.get(at) { str::from_utf8(text).ok() } else { None };
+        let text =
+            |at: usize| if let Some(Cell::Text(text)) = cells.get(at) { str::from_utf8(text).ok() } else { None };
         if let (true, Some(schema), Some(name)) = (text(0) == Some(self.setup.name), text(1), text(2)) {
             let table = cutter.describe(Table::named(table_name(schema, name)));
             cutter.event(&text(3).map_or(Record::TableAdded { table }, |how| Record::TableChanged { table, how }))?;
@@ -213,7 +217,8 @@ impl<'a> Decoder<'a> {
     fn relation(&mut self, mut fields: Fields<'_>, cutter: &mut Cutter) -> PgResult<()> {
         let (oid, schema, name, identity) = (fields.u32()?, fields.name()?, fields.name()?, fields.byte()?);
         let root: Option<Root> = self.setup.connection.structs(ROOT, &[&oid.to_string()])?.pop();
-        let name = root.as_ref().map_or_else(|| table_name(&schema, &name), |root| table_name(&root.schema, &root.name));
+        let name =
+            root.as_ref().map_or_else(|| table_name(&schema, &name), |root| table_name(&root.schema, &root.name));
         if name.schema == OWN_SCHEMA || !(self.setup.scope.wants)(&name) {
             let is_notices = name.schema == OWN_SCHEMA && name.name == "notices";
             self.relations.insert(oid, if is_notices { Relation::Notices } else { Relation::Unwanted });
@@ -221,7 +226,8 @@ impl<'a> Decoder<'a> {
         }
         let mut columns = Vec::new();
         for at in 0..u16::from_be_bytes(fields.array()?).into() {
-            let (flags, name, type_oid, modifier) = (fields.byte()?, fields.name()?, fields.u32()?, fields.u32()? as i32);
+            let (flags, name, type_oid, modifier) =
+                (fields.byte()?, fields.name()?, fields.u32()?, fields.u32()? as i32);
             let column = self.types.get(self.setup.connection, type_oid, modifier)?.column(&name);
             columns.push((Placed { at, is_bytes: column.kind == Kind::Bytes, is_identity: flags & 1 == 1 }, column));
         }

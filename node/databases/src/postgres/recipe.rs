@@ -124,7 +124,13 @@ struct Walk(HashMap<Object, (Vec<Object>, Option<Need>)>);
 
 impl Walk {
     /// Adds `object` to `needs`, after all that it uses.
-    fn visit(&mut self, connection: &mut Connection, object: &Object, seen: &mut HashSet<Object>, needs: &mut Vec<Need>) -> PgResult<()> {
+    fn visit(
+        &mut self,
+        connection: &mut Connection,
+        object: &Object,
+        seen: &mut HashSet<Object>,
+        needs: &mut Vec<Need>,
+    ) -> PgResult<()> {
         let Some(creation) = creation(&object.class).filter(|_| seen.insert(object.clone())) else { return Ok(()) };
         let (uses, need) = match self.0.get(object) {
             Some(known) => known.clone(),
@@ -145,7 +151,10 @@ impl Walk {
     }
 }
 
-pub(super) fn recipes(connection: &mut Connection, tables: impl IntoIterator<Item = u32>) -> PgResult<HashMap<u32, Recipe>> {
+pub(super) fn recipes(
+    connection: &mut Connection,
+    tables: impl IntoIterator<Item = u32>,
+) -> PgResult<HashMap<u32, Recipe>> {
     #[derive(Deserialize)]
     struct Found {
         oid: u32,

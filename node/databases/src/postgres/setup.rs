@@ -62,9 +62,11 @@ impl Setup<'_> {
         let sql = "SELECT confirmed_flush_lsn AS confirmed, wal_status IS NOT DISTINCT FROM 'lost' AS is_lost, \
                    database IS NOT DISTINCT FROM current_database() AS is_here FROM pg_replication_slots WHERE slot_name = $1";
         match self.connection.structs::<Slot>(sql, &[self.name])?.pop() {
-            Some(slot) if !slot.is_here => Err(Fault::definite(format!("the slot {} belongs to another database", self.name))
-                .remedy("tear down the cluster that uses it, or give this cluster another `id`")
-                .into()),
+            Some(slot) if !slot.is_here => {
+                Err(Fault::definite(format!("the slot {} belongs to another database", self.name))
+                    .remedy("tear down the cluster that uses it, or give this cluster another `id`")
+                    .into())
+            }
             slot => Ok(slot),
         }
     }
@@ -73,7 +75,10 @@ impl Setup<'_> {
     pub fn confirmed(&mut self) -> PgResult<Lsn> {
         match self.slot()? {
             Some(Slot { confirmed: Some(lsn), is_lost: false, .. }) => Lsn::parse(&lsn),
-            Some(_) => Err(Fault::broken_history(format!("the server has removed log that the slot {} needs", self.name)).into()),
+            Some(_) => {
+                Err(Fault::broken_history(format!("the server has removed log that the slot {} needs", self.name))
+                    .into())
+            }
             None => Err(Fault::broken_history(format!("the replication slot {} is gone", self.name)).into()),
         }
     }
@@ -103,13 +108,17 @@ impl Setup<'_> {
             let options = if self.connection.version >= 18 { " WITH (publish_generated_columns = stored)" } else { "" };
             sql.push(format!("CREATE PUBLICATION {} FOR TABLE trailgate.notices{options}", self.name));
         }
-        sql.push(format!("INSERT INTO trailgate.captures (name) VALUES ({}) ON CONFLICT DO NOTHING", escape_literal(self.name)));
+        sql.push(format!(
+            "INSERT INTO trailgate.captures (name) VALUES ({}) ON CONFLICT DO NOTHING",
+            escape_literal(self.name)
+        ));
         Ok(sql)
     }
 
     fn identity_sql(&self, relations: &[&Relation]) -> Vec<String> {
         let version = self.connection.version;
-        let leaves = relations.iter().flat_map(|table| table.leaves.iter().filter(move |leaf| !leaf.logs(table.key(version))));
+        let leaves =
+            relations.iter().flat_map(|table| table.leaves.iter().filter(move |leaf| !leaf.logs(table.key(version))));
         let statements = leaves.map(|leaf| {
             let original = if leaf.identity == "n" { "NOTHING" } else { "DEFAULT" };
             format!(
@@ -124,8 +133,11 @@ impl Setup<'_> {
 
     fn publication_sql(&self, relations: &[&Relation], published: &BTreeMap<u32, String>) -> Vec<String> {
         let wanted: BTreeMap<u32, &Relation> = relations.iter().map(|table| (table.oid, *table)).collect();
-        let add = join(relations.iter().filter(|table| !published.contains_key(&table.oid)), ", ", |table| table.only());
-        let drop = join(published.iter().filter(|(oid, _)| !wanted.contains_key(oid)), ", ", |(_, name)| format!("ONLY {name}"));
+        let add =
+            join(relations.iter().filter(|table| !published.contains_key(&table.oid)), ", ", |table| table.only());
+        let drop = join(published.iter().filter(|(oid, _)| !wanted.contains_key(oid)), ", ", |(_, name)| {
+            format!("ONLY {name}")
+        });
         let changes = [("ADD", add), ("DROP", drop)].into_iter().filter(|(_, tables)| !tables.is_empty());
         changes.map(|(verb, tables)| format!("ALTER PUBLICATION {} {verb} TABLE {tables}", self.name)).collect()
     }
@@ -157,7 +169,9 @@ impl Setup<'_> {
 
     pub fn run(&mut self) -> PgResult<Origin> {
         if self.history()?.is_none() {
-            self.exclusively(|setup| setup.foundation_sql()?.iter().try_for_each(|sql| setup.connection.run(sql).map(drop)))?;
+            self.exclusively(|setup| {
+                setup.foundation_sql()?.iter().try_for_each(|sql| setup.connection.run(sql).map(drop))
+            })?;
             self.refresh()?;
             // One left by an interrupted set-up may be older than the publication.
             self.drop_slot()?;
@@ -180,7 +194,8 @@ impl Setup<'_> {
 
     /// Ends whatever session holds the slot: the server may not have noticed that its client is gone.
     pub fn free_slot(&mut self) -> PgResult<()> {
-        let sql = "SELECT pg_terminate_backend(active_pid, 5000) FROM pg_replication_slots WHERE slot_name = $1 AND active";
+        let sql =
+            "SELECT pg_terminate_backend(active_pid, 5000) FROM pg_replication_slots WHERE slot_name = $1 AND active";
         self.connection.execute(sql, &[self.name]).map(drop)
     }
 
@@ -215,9 +230,13 @@ impl Setup<'_> {
         }
         self.publication_sql(&capturable, &published).iter().try_for_each(|sql| self.connection.run(sql).map(drop))?;
 
-        let (rows, _) = self.connection.execute("SELECT entry FROM trailgate.captured_tables WHERE capture = $1", &[self.name])?;
-        let recorded = rows.iter().flatten().flatten().map(|json| Entry::from_json(json).map(|e| (e.table.name.clone(), e)));
-        let present = relations.iter().map(|table| Ok((table.entry(self.connection, &mut types)?, published.contains_key(&table.oid))));
+        let (rows, _) =
+            self.connection.execute("SELECT entry FROM trailgate.captured_tables WHERE capture = $1", &[self.name])?;
+        let recorded =
+            rows.iter().flatten().flatten().map(|json| Entry::from_json(json).map(|e| (e.table.name.clone(), e)));
+        let present = relations
+            .iter()
+            .map(|table| Ok((table.entry(self.connection, &mut types)?, published.contains_key(&table.oid))));
         let present: Vec<(Entry, bool)> = present.collect::<PgResult<_>>()?;
         let captured = present.iter().filter(|(entry, _)| entry.capturing == Capturing::Yes);
         let captured = captured.map(|(entry, _)| entry.table.name.clone()).collect();
@@ -229,7 +248,8 @@ impl Setup<'_> {
 
     fn record(&mut self, drift: drift::Drift) -> PgResult<()> {
         let table = [self.name, &drift.name.schema, &drift.name.name];
-        let mut run = |sql: &str, last: Option<&str>| self.connection.execute(sql, &[&table[..], last.as_slice()].concat());
+        let mut run =
+            |sql: &str, last: Option<&str>| self.connection.execute(sql, &[&table[..], last.as_slice()].concat());
         run("DELETE FROM trailgate.captured_tables WHERE (capture, schema_name, table_name) = ($1, $2, $3)", None)?;
         if let Some(entry) = &drift.entry {
             run("INSERT INTO trailgate.captured_tables VALUES ($1, $2, $3, $4)", Some(&entry.to_json()))?;

@@ -38,7 +38,8 @@ impl PostgresSnapshot {
     pub fn take(endpoint: &Arc<Endpoint>, cancel: &Cancel, cluster: &str) -> PgResult<Self> {
         let mut exporter = Connection::open(endpoint, Purpose::Replication, cancel)?;
         let slot = format!("trailgate_{cluster}_load_{:08x}", fastrand::u32(..));
-        let created = exporter.run(&format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput (SNAPSHOT 'export')"))?;
+        let created =
+            exporter.run(&format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput (SNAPSHOT 'export')"))?;
         let Some([_, Some(position), Some(exported), ..]) = created.first().map(Vec::as_slice) else {
             return Err(PgError::unexpected("a slot with no snapshot"));
         };
@@ -59,7 +60,9 @@ impl PostgresSnapshot {
     fn lock(&self, reader: &mut Connection, table: &Table) -> PgResult<Option<String>> {
         let name = qualified(&table.name.schema, &table.name.name);
         match reader.run(&format!("{}; LOCK TABLE {name} IN ACCESS SHARE MODE", adopt(&self.name))) {
-            Err(error) if ["42P01", "3F000", "22023", "42704"].iter().any(|code| error.has_code(code)) => return Ok(None),
+            Err(error) if ["42P01", "3F000", "22023", "42704"].iter().any(|code| error.has_code(code)) => {
+                return Ok(None);
+            }
             outcome => outcome?,
         };
         let oid = reader.value("SELECT $1::regclass::oid", &[&name])?.and_then(|oid| oid.parse().ok());
@@ -72,7 +75,12 @@ impl PostgresSnapshot {
         Ok(is_unchanged.then(|| then.only()))
     }
 
-    fn copy(&self, reader: &mut Connection, table: &Table, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> PgResult<()> {
+    fn copy(
+        &self,
+        reader: &mut Connection,
+        table: &Table,
+        emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>,
+    ) -> PgResult<()> {
         let from = self.lock(reader, table)?.ok_or_else(|| changed_during_load(table))?;
         let columns = join(&table.columns, ", ", |column| quote(&column.name));
         frontend::query(&format!("COPY (SELECT {columns} FROM {from}) TO STDOUT; COMMIT"), &mut reader.output)?;

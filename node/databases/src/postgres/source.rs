@@ -36,7 +36,12 @@ impl PostgresSource {
         let mut connection = Connection::open(endpoint, Purpose::Queries, cancel)?;
         // Only what is flushed gets decoded, and a synchronous standby need not be waited for.
         connection.run("SET synchronous_commit = local")?;
-        Ok(Self { connection, scope: scope.clone(), name: capture_name(&scope.cluster, &scope.database), refreshed: None })
+        Ok(Self {
+            connection,
+            scope: scope.clone(),
+            name: capture_name(&scope.cluster, &scope.database),
+            refreshed: None,
+        })
     }
 
     fn setup(&mut self) -> Setup<'_> {
@@ -105,7 +110,9 @@ impl Source for PostgresSource {
         for relation in relations {
             match (relation.refusal(&self.connection), recipes.remove(&relation.oid)) {
                 (Some(fault), _) => survey.refused.push((relation.table_name(), fault)),
-                (None, Some(recipe)) => survey.tables.push(relation.definition(&mut self.connection, &mut types, recipe)?),
+                (None, Some(recipe)) => {
+                    survey.tables.push(relation.definition(&mut self.connection, &mut types, recipe)?)
+                }
                 // Dropped since it was listed.
                 (None, None) => {}
             }

@@ -52,8 +52,12 @@ impl BoundTable {
             let at = binding.columns.iter().position(|target| target.column.name == *name && !target.generated)?;
             (!matches!(binding.columns[at].column.kind, Kind::Opaque | Kind::Json)).then_some(at)
         };
-        let indexes = relation.indexes.iter().filter_map(|index| Some((index, index.columns.iter().map(comparable).collect::<Option<_>>()?)));
-        let narrowing = indexes.min_by_key(|(index, _)| !index.is_unique).map(|(_, columns)| columns).unwrap_or_default();
+        let indexes = relation
+            .indexes
+            .iter()
+            .filter_map(|index| Some((index, index.columns.iter().map(comparable).collect::<Option<_>>()?)));
+        let narrowing =
+            indexes.min_by_key(|(index, _)| !index.is_unique).map(|(_, columns)| columns).unwrap_or_default();
         Self { identifying: binding.identifying(), narrowing, binding, relation }
     }
 
@@ -84,7 +88,9 @@ impl BoundTable {
             Value::Integer(value) => itoa::Buffer::new().format(value).as_bytes().to_vec().into(),
             Value::Float(value) => float_numeral(value).into_bytes().into(),
             Value::Decimal(text) => text.into_owned().into_bytes().into(),
-            Value::Text(text) if !self.is_bytes(column) && text.contains(&0) => return Err(Misfit("holds a NUL character")),
+            Value::Text(text) if !self.is_bytes(column) && text.contains(&0) => {
+                return Err(Misfit("holds a NUL character"));
+            }
             Value::Text(text) => text,
             Value::Bytes(bytes) => bytes.into(),
         }))
@@ -143,7 +149,9 @@ impl Builder<'_> {
     fn whole_rows(&mut self, image: Image) -> (String, String) {
         let table = self.table;
         let stored = join(&table.identifying, ", ", |&column| format!("t.{}", table.name(column)));
-        let given = join(&table.identifying, ", ", |&column| format!("{}::{}", self.input(image, column), self.type_of(column).native));
+        let given = join(&table.identifying, ", ", |&column| {
+            format!("{}::{}", self.input(image, column), self.type_of(column).native)
+        });
         (format!("ROW({stored})::text"), format!("ROW({given})::text"))
     }
 
@@ -155,7 +163,9 @@ impl Builder<'_> {
         let narrowed = if can_narrow { self.equal(image, &table.narrowing) + " AND " } else { String::new() };
         let (stored, given) = self.whole_rows(image);
         let from = table.relation.only();
-        format!("(t.tableoid, t.ctid) = (SELECT t.tableoid, t.ctid FROM {from} t WHERE {narrowed}{stored} = (SELECT {given}) LIMIT 1)")
+        format!(
+            "(t.tableoid, t.ctid) = (SELECT t.tableoid, t.ctid FROM {from} t WHERE {narrowed}{stored} = (SELECT {given}) LIMIT 1)"
+        )
     }
 
     fn assignments(&mut self, columns: impl IntoIterator<Item = usize>) -> String {
@@ -164,7 +174,10 @@ impl Builder<'_> {
 
     fn values(&mut self) -> String {
         let table = self.table;
-        format!("OVERRIDING SYSTEM VALUE VALUES ({})", join(table.binding.written(), ", ", |column| self.input(Image::New, column)))
+        format!(
+            "OVERRIDING SYSTEM VALUE VALUES ({})",
+            join(table.binding.written(), ", ", |column| self.input(Image::New, column))
+        )
     }
 
     pub fn insert(mut self) -> (String, Inputs) {
@@ -180,7 +193,8 @@ impl Builder<'_> {
         if !fixed.is_empty() {
             condition = format!("{condition} AND {}", self.equal(Image::New, &fixed));
         }
-        let (name, arrays) = (table.relation.only(), if self.is_set { format!(" FROM {}", self.arrays()) } else { String::new() });
+        let (name, arrays) =
+            (table.relation.only(), if self.is_set { format!(" FROM {}", self.arrays()) } else { String::new() });
         let sql = match assignments.is_empty() {
             true => format!("SELECT FROM {name} t WHERE {condition}"),
             false => format!("UPDATE {name} t SET {assignments}{arrays} WHERE {condition}"),
@@ -212,7 +226,8 @@ impl Builder<'_> {
     pub fn merge(mut self) -> (String, Inputs) {
         let table = self.table;
         let settable = |column: &usize| !table.binding.columns[*column].engine.is_always_identity;
-        let (condition, assignments) = (self.finds_row(Image::New, false), self.assignments(table.binding.written().filter(settable)));
+        let (condition, assignments) =
+            (self.finds_row(Image::New, false), self.assignments(table.binding.written().filter(settable)));
         let matched = if assignments.is_empty() { "DO NOTHING".into() } else { format!("UPDATE SET {assignments}") };
         let (columns, values) = (join(table.binding.written(), ", ", |column| table.name(column)), self.values());
         let sql = format!(

@@ -111,7 +111,9 @@ impl Target for PostgresTarget {
         let (mut findings, role) = (Findings::default(), self.role());
         if !self.is_replica {
             let remedy = format!("run GRANT SET ON PARAMETER session_replication_role TO {role}");
-            findings.problems.push(Fault::definite("the role may not suspend triggers and foreign keys").remedy(remedy));
+            findings
+                .problems
+                .push(Fault::definite("the role may not suspend triggers and foreign keys").remedy(remedy));
         }
         if self.connection.is_true("SELECT pg_is_in_recovery()", &[])? {
             findings.problems.push(Fault::transient("the target is a standby").remedy("point the URL at the primary"));
@@ -120,7 +122,10 @@ impl Target for PostgresTarget {
             let may_create = "SELECT coalesce(has_schema_privilege(to_regnamespace('trailgate'), 'CREATE'), \
                               has_database_privilege(current_database(), 'CREATE'))";
             if !self.connection.is_true(may_create, &[])? {
-                let remedy = format!("run GRANT CREATE ON DATABASE {} TO {role}", quote(&self.connection.wire.endpoint.database));
+                let remedy = format!(
+                    "run GRANT CREATE ON DATABASE {} TO {role}",
+                    quote(&self.connection.wire.endpoint.database)
+                );
                 findings.problems.push(Fault::definite("the role may not create the schema trailgate").remedy(remedy));
             }
             findings.sql = self.ledger_sql();
@@ -137,7 +142,9 @@ impl Target for PostgresTarget {
             "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND xact_start IS NOT NULL \
              AND (application_name, usename, datname) = (current_setting('application_name'), session_user, current_database())",
         )?;
-        Ok(self.connection.exclusively(|connection| findings.sql.iter().try_for_each(|sql| connection.run(sql).map(drop)))?)
+        Ok(self
+            .connection
+            .exclusively(|connection| findings.sql.iter().try_for_each(|sql| connection.run(sql).map(drop)))?)
     }
 
     fn load_lanes(&self) -> usize {
@@ -166,6 +173,19 @@ impl Target for PostgresTarget {
         Binding::check(definition, ENGINE, &columns)?;
         let has_rows = self.connection.is_true(&format!("SELECT EXISTS (SELECT FROM {})", relation.only()), &[])?;
         Ok(Presence::Present { has_rows })
+    }
+
+    fn missing(&mut self, needs: &[Need]) -> Result<Vec<String>, Fault> {
+        let mut missing = Vec::new();
+        for need in needs {
+            // A function's signature cannot even be looked up while one of its types is missing.
+            match self.connection.is_true(&need.exists, &[]) {
+                Ok(true) => {}
+                Err(error) if !error.has_code("42704") && !error.has_code("3F000") => return Err(error.into()),
+                _ => missing.push(need.create.clone()),
+            }
+        }
+        Ok(missing)
     }
 
     fn provide(&mut self, needs: &[Need]) -> Result<(), Fault> {

@@ -15,25 +15,27 @@ use x509_parser::prelude::{GeneralName, X509Certificate, X509Version};
 
 pub(super) fn client(endpoint: &Endpoint) -> Result<ClientConnection, Fault> {
     let unusable = |error: &dyn ToString| {
-        Fault::definite("TLS to PostgreSQL cannot be set up").cause(error.to_string()).remedy("check sslrootcert, sslcert and sslkey")
+        Fault::definite("TLS to PostgreSQL cannot be set up")
+            .cause(error.to_string())
+            .remedy("check sslrootcert, sslcert and sslkey")
     };
     let in_file = |path: &Path, error: &dyn ToString| unusable(&format!("{}: {}", path.display(), error.to_string()));
     let certificates = |path: &Path| {
-        CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>).map_err(|e| in_file(path, &e))
+        CertificateDer::pem_file_iter(path)
+            .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+            .map_err(|e| in_file(path, &e))
     };
     let roots = match &endpoint.roots {
         Some(Roots::File(path)) => Some(certificates(path)?),
         Some(Roots::System) => Some(rustls_native_certs::load_native_certs().certs),
         None => None,
     };
-    let provider = rustls::crypto::ring::default_provider();
-    let host = (endpoint.ssl_mode == SslMode::VerifyFull).then(|| endpoint.host.to_lowercase());
-    let verifier = Verifier { roots, host, algorithms: provider.signature_verification_algorithms };
-    let builder = rustls::ClientConfig::builder_with_provider(provider.into())
+    let builder = rustls::ClientConfig::builder_with_provider(crate::crypto_provider())
         .with_safe_default_protocol_versions()
-        .map_err(|error| unusable(&error))?
-        .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier));
+        .map_err(|error| unusable(&error))?;
+    let host = (endpoint.ssl_mode == SslMode::VerifyFull).then(|| endpoint.host.to_lowercase());
+    let verifier = Verifier { roots, host, algorithms: builder.crypto_provider().signature_verification_algorithms };
+    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     let config = match &endpoint.client_certificate {
         Some((certificate, key)) => {
             let key = PrivateKeyDer::from_pem_file(key).map_err(|error| in_file(key, &error))?;
@@ -62,7 +64,9 @@ pub(super) fn end_point_hash(session: &ClientConnection) -> Option<Vec<u8>> {
 }
 
 fn parse<'a>(certificate: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, rustls::Error> {
-    x509_parser::parse_x509_certificate(certificate).map(|(_, parsed)| parsed).map_err(|_| CertificateError::BadEncoding.into())
+    x509_parser::parse_x509_certificate(certificate)
+        .map(|(_, parsed)| parsed)
+        .map_err(|_| CertificateError::BadEncoding.into())
 }
 
 #[derive(Debug)]
@@ -109,7 +113,9 @@ impl ServerCertVerifier for Verifier {
         // PostgreSQL's manual has people make both kinds, and the web's rules allow neither: a
         // self-signed certificate that is its own authority, and one of version 1.
         let signs_it = |root: &CertificateDer<'_>| {
-            parse(root).is_ok_and(|root| root.validity().is_valid() && parsed.verify_signature(Some(root.public_key())).is_ok())
+            parse(root).is_ok_and(|root| {
+                root.validity().is_valid() && parsed.verify_signature(Some(root.public_key())).is_ok()
+            })
         };
         if roots.contains(end_entity) || (parsed.version() == X509Version::V1 && roots.iter().any(signs_it)) {
             parsed.validity().is_valid().then_some(()).ok_or(CertificateError::Expired)?;
@@ -117,7 +123,13 @@ impl ServerCertVerifier for Verifier {
             let mut store = RootCertStore::empty();
             store.add_parsable_certificates(roots.iter().cloned());
             let certificate = ParsedCertificate::try_from(end_entity)?;
-            rustls::client::verify_server_cert_signed_by_trust_anchor(&certificate, &store, intermediates, now, self.algorithms.all)?;
+            rustls::client::verify_server_cert_signed_by_trust_anchor(
+                &certificate,
+                &store,
+                intermediates,
+                now,
+                self.algorithms.all,
+            )?;
         }
         match &self.host {
             Some(host) if !names_host(&parsed, host) => Err(CertificateError::NotValidForName.into()),

@@ -55,7 +55,9 @@ impl TypeInfo {
             1114 => Kind::Timestamp { digits },
             1184 => Kind::Instant { digits },
             // The scale is 11 bits, with a sign.
-            1700 => Kind::Decimal { limit: limit.map(|both| ((both >> 16) as u16, ((both & 0x7ff) ^ 1024) as i16 - 1024)) },
+            1700 => {
+                Kind::Decimal { limit: limit.map(|both| ((both >> 16) as u16, ((both & 0x7ff) ^ 1024) as i16 - 1024)) }
+            }
             2950 => Kind::Uuid,
             _ if self.is_textual => Kind::Text { max_chars: None },
             _ => Kind::Opaque,

@@ -156,7 +156,8 @@ impl Wire {
         });
         self.quiet_since = Instant::now();
         // A server that answers with a refusal is there, and may just be out of connections.
-        self.suspicions = if matches!(is_working, Ok(true) | Err(PgError::Server(_))) { 0 } else { self.suspicions + 1 };
+        self.suspicions =
+            if matches!(is_working, Ok(true) | Err(PgError::Server(_))) { 0 } else { self.suspicions + 1 };
         // The first time, the reply may have been on its way.
         if self.suspicions >= 2 { dead() } else { Ok(()) }
     }

@@ -84,7 +84,8 @@ impl<'a> Pipeline<'a> {
     }
 
     pub fn merge(mut self, slot: Slot, rows: &'a [RowBuf<'a>]) -> Result<(), Fault> {
-        let queued = self.table(slot).and_then(|table| self.queue_set(table, table.builder(true).merge(), rows.iter(), false));
+        let queued =
+            self.table(slot).and_then(|table| self.queue_set(table, table.builder(true).merge(), rows.iter(), false));
         self.finish(queued).map_err(|failure| failure.fault)
     }
 
@@ -109,7 +110,8 @@ impl<'a> Pipeline<'a> {
             Step::Set { table: slot, action, rows } => {
                 let table = self.table(*slot)?;
                 match action {
-                    _ if rows.len() < MIN_SET_ROWS && (*action != SetAction::Delete || rows.len() == 1 || !table.is_keyless()) => {}
+                    _ if rows.len() < MIN_SET_ROWS
+                        && (*action != SetAction::Delete || rows.len() == 1 || !table.is_keyless()) => {}
                     SetAction::Insert => return self.queue_copy(table, rows),
                     SetAction::Update => return self.queue_updates(*slot, rows),
                     SetAction::Delete if table.is_keyless() && !table.narrowing.is_empty() => {}
@@ -117,7 +119,9 @@ impl<'a> Pipeline<'a> {
                         return self.queue_set(table, table.builder(true).delete(false), rows.iter(), true);
                     }
                     SetAction::Delete => {
-                        let delete = |rows: &'a [RowBuf<'a>]| self.queue_set(table, table.builder(true).delete(false), rows.iter(), true);
+                        let delete = |rows: &'a [RowBuf<'a>]| {
+                            self.queue_set(table, table.builder(true).delete(false), rows.iter(), true)
+                        };
                         return rows.chunks(MAX_SET_ROWS).try_for_each(delete);
                     }
                 }
@@ -142,7 +146,12 @@ impl<'a> Pipeline<'a> {
                 continue;
             }
             for rows in rows.chunks(MAX_SET_ROWS) {
-                self.queue_set(table, table.builder(true).update(&changed, Image::New, false), rows.iter().copied(), true)?;
+                self.queue_set(
+                    table,
+                    table.builder(true).update(&changed, Image::New, false),
+                    rows.iter().copied(),
+                    true,
+                )?;
             }
         }
         Ok(())
@@ -171,7 +180,8 @@ impl<'a> Pipeline<'a> {
                 array.extend_from_slice(value.as_deref().unwrap_or_default());
             }
         }
-        let parameters: Vec<_> = arrays.into_iter().map(|array| Parameter { is_binary: true, value: Some(array) }).collect();
+        let parameters: Vec<_> =
+            arrays.into_iter().map(|array| Parameter { is_binary: true, value: Some(array) }).collect();
         frontend::parse("", &sql, None, &mut self.connection.output)?;
         self.connection.queue("", &parameters)?;
         drop(parameters);
@@ -183,7 +193,8 @@ impl<'a> Pipeline<'a> {
         self.connection.queue::<&[u8]>("", &[])?;
         let mut lines = Vec::with_capacity(2 * SEND_BYTES);
         for (nth, row) in rows.iter().enumerate() {
-            let mut written = row.row().cells().enumerate().filter(|(column, _)| !table.binding.columns[*column].generated);
+            let mut written =
+                row.row().cells().enumerate().filter(|(column, _)| !table.binding.columns[*column].generated);
             let encoded = written.try_for_each(|(column, cell)| {
                 write_field(table.encode(column, cell)?.as_deref(), table.is_bytes(column), &mut lines);
                 lines.push(b'\t');
@@ -215,7 +226,9 @@ impl<'a> Pipeline<'a> {
         }
         let (old, new) = (&self.old, &self.new);
         let can_narrow = !table.narrowing.is_empty() && table.narrowing.iter().all(|&column| old[column] != Cell::Null);
-        let is_changed = |column: &usize| !new[*column].is_absent() && (!table.binding.table.key.contains(column) || !new[*column].is(old[*column]));
+        let is_changed = |column: &usize| {
+            !new[*column].is_absent() && (!table.binding.table.key.contains(column) || !new[*column].is(old[*column]))
+        };
         let verb = match change {
             Change::Insert { .. } => 0,
             Change::Update { .. } => 1,
@@ -233,9 +246,11 @@ impl<'a> Pipeline<'a> {
                 let builder = table.builder(false);
                 let (sql, inputs) = match change {
                     Change::Insert { .. } => builder.insert(),
-                    Change::Update { .. } => {
-                        builder.update(&table.binding.written().filter(is_changed).collect::<Vec<_>>(), Image::Old, can_narrow)
-                    }
+                    Change::Update { .. } => builder.update(
+                        &table.binding.written().filter(is_changed).collect::<Vec<_>>(),
+                        Image::Old,
+                        can_narrow,
+                    ),
                     Change::Delete { .. } => builder.delete(can_narrow),
                 };
                 self.prepared.named += 1;
@@ -248,7 +263,8 @@ impl<'a> Pipeline<'a> {
             let value = table.encode(column, if image == Image::Old { old[column] } else { new[column] })?;
             Ok(Parameter { is_binary: table.is_bytes(column), value })
         });
-        let parameters: Vec<_> = parameters.collect::<Result<_, _>>().map_err(|fault| about(fault, &table.binding.table, Some(change)))?;
+        let parameters: Vec<_> =
+            parameters.collect::<Result<_, _>>().map_err(|fault| about(fault, &table.binding.table, Some(change)))?;
         self.connection.queue(&statement.name, &parameters)?;
         self.expect(table, Some(1), Some((change, statement)))
     }
@@ -273,7 +289,12 @@ impl<'a> Pipeline<'a> {
         if self.connection.output.len() >= SEND_BYTES { self.connection.flush() } else { Ok(()) }
     }
 
-    fn expect(&mut self, table: &'a BoundTable, rows: Option<u64>, row: Option<(Change<'a>, Arc<Statement>)>) -> PgResult<()> {
+    fn expect(
+        &mut self,
+        table: &'a BoundTable,
+        rows: Option<u64>,
+        row: Option<(Change<'a>, Arc<Statement>)>,
+    ) -> PgResult<()> {
         self.awaited.push(Awaited { step: self.step, table, rows, row });
         if self.awaited.len() >= MAX_IN_FLIGHT { self.settle() } else { self.send_if_full() }
     }

@@ -51,7 +51,9 @@ pub(super) struct Listed {
 }
 
 fn list(file: &File, from: &str, parameters: &[&str]) -> SqliteResult<Vec<Listed>> {
-    let sql = format!("SELECT name, type = 'virtual', wr, strict FROM {from} WHERE schema = 'main' AND type IN ('table', 'virtual') ORDER BY name");
+    let sql = format!(
+        "SELECT name, type = 'virtual', wr, strict FROM {from} WHERE schema = 'main' AND type IN ('table', 'virtual') ORDER BY name"
+    );
     file.rows(&sql, rusqlite::params_from_iter(parameters), |row| {
         Ok(Listed { name: row.get(0)?, is_virtual: row.get(1)?, is_without_rowid: row.get(2)?, is_strict: row.get(3)? })
     })
@@ -70,7 +72,8 @@ pub(super) fn find(file: &File, name: &str) -> SqliteResult<Option<Relation>> {
 
 pub(super) fn describe(file: &File, listed: Listed) -> SqliteResult<Relation> {
     let Listed { name, is_virtual, is_without_rowid, is_strict } = listed;
-    let mut relation = Relation { name, columns: Vec::new(), indexes: Vec::new(), primary_key: Vec::new(), rowid: None, is_virtual };
+    let mut relation =
+        Relation { name, columns: Vec::new(), indexes: Vec::new(), primary_key: Vec::new(), rowid: None, is_virtual };
     if is_virtual {
         // Its module may not be part of this program.
         return Ok(relation);
@@ -81,14 +84,27 @@ pub(super) fn describe(file: &File, listed: Listed) -> SqliteResult<Relation> {
         let native_type = row.get::<_, String>(1)?.to_uppercase();
         let (kind, affinity) = classify(&native_type, is_strict);
         let column = Column { name: row.get(0)?, kind, native_type };
-        Ok(Attribute { column, affinity, not_null: row.get(2)?, has_default: row.get(3)?, is_generated: row.get(4)?, is_rowid: false })
+        Ok(Attribute {
+            column,
+            affinity,
+            not_null: row.get(2)?,
+            has_default: row.get(3)?,
+            is_generated: row.get(4)?,
+            is_rowid: false,
+        })
     })?;
     let place = |cid: i64| usize::try_from(cid).ok();
     let sql = "SELECT cid FROM pragma_table_xinfo(?1, 'main') WHERE pk > 0 ORDER BY pk";
     relation.primary_key = file.rows(sql, name, |row| row.get(0))?.into_iter().filter_map(place).collect();
     let sql = "SELECT name, \"unique\", origin = 'pk', partial FROM pragma_index_list(?1, 'main') ORDER BY seq DESC";
     relation.indexes = file.rows(sql, name, |row| {
-        Ok(Index { name: row.get(0)?, is_unique: row.get(1)?, is_primary: row.get(2)?, is_partial: row.get(3)?, terms: Vec::new() })
+        Ok(Index {
+            name: row.get(0)?,
+            is_unique: row.get(1)?,
+            is_primary: row.get(2)?,
+            is_partial: row.get(3)?,
+            terms: Vec::new(),
+        })
     })?;
     for index in &mut relation.indexes {
         let sql = "SELECT cid, coll FROM pragma_index_xinfo(?1, 'main') WHERE key ORDER BY seqno";
@@ -97,7 +113,8 @@ pub(super) fn describe(file: &File, listed: Listed) -> SqliteResult<Relation> {
     if let ([only], false) = (&relation.primary_key[..], relation.indexes.iter().any(|index| index.is_primary)) {
         (relation.columns[*only].is_rowid, relation.columns[*only].not_null) = (true, true);
     }
-    let is_free = |alias: &&str| !relation.columns.iter().any(|attribute| attribute.column.name.eq_ignore_ascii_case(alias));
+    let is_free =
+        |alias: &&str| !relation.columns.iter().any(|attribute| attribute.column.name.eq_ignore_ascii_case(alias));
     relation.rowid = ["rowid", "_rowid_", "oid"].into_iter().find(is_free).filter(|_| !is_without_rowid);
     Ok(relation)
 }
@@ -110,7 +127,10 @@ impl Index {
 
     /// Empty for an index that a constraint implies.
     pub fn sql(&self, file: &File) -> SqliteResult<String> {
-        file.value("SELECT coalesce(max(sql), '') FROM main.sqlite_schema WHERE type = 'index' AND name = ?1", [&self.name])
+        file.value(
+            "SELECT coalesce(max(sql), '') FROM main.sqlite_schema WHERE type = 'index' AND name = ?1",
+            [&self.name],
+        )
     }
 }
 
@@ -123,7 +143,8 @@ impl Relation {
     /// The columns by which rows are known, if any will do. An implicit rowid will not: VACUUM renumbers it.
     pub fn key(&self) -> Vec<usize> {
         let unique = self.indexes.iter().filter(|index| index.is_unique).filter_map(Index::plain_columns);
-        let mut key = [self.primary_key.clone()].into_iter().chain(unique).find(|key| self.is_sound(key)).unwrap_or_default();
+        let mut key =
+            [self.primary_key.clone()].into_iter().chain(unique).find(|key| self.is_sound(key)).unwrap_or_default();
         key.sort_unstable();
         key.dedup();
         key
@@ -151,12 +172,18 @@ impl Relation {
         let sql = "SELECT sql FROM main.sqlite_schema WHERE type = ?1 AND tbl_name = ?2 COLLATE NOCASE AND sql IS NOT NULL ORDER BY rowid";
         let statements = |kind: &str| file.rows(sql, [kind, &self.name], |row| row.get(0));
         let primary_key = if self.is_sound(&self.primary_key) { self.primary_key.clone() } else { Vec::new() };
-        let indexes = self.indexes.iter().filter(|index| !index.is_primary || primary_key.is_empty()).filter_map(|index| {
-            let name = if index.name.starts_with("sqlite_") { String::new() } else { index.name.clone() };
-            Some(schema::Index { name, unique: index.is_unique, columns: index.plain_columns()? })
-        });
+        let indexes =
+            self.indexes.iter().filter(|index| !index.is_primary || primary_key.is_empty()).filter_map(|index| {
+                let name = if index.name.starts_with("sqlite_") { String::new() } else { index.name.clone() };
+                Some(schema::Index { name, unique: index.is_unique, columns: index.plain_columns()? })
+            });
         // Counting would read the whole table, and this is only for a progress bar.
-        let span = |rowid| format!("SELECT CAST(coalesce((SELECT max({rowid}) FROM {0}) + 1.0 - (SELECT min({rowid}) FROM {0}), 0) AS INT)", quote(&self.name));
+        let span = |rowid| {
+            format!(
+                "SELECT CAST(coalesce((SELECT max({rowid}) FROM {0}) + 1.0 - (SELECT min({rowid}) FROM {0}), 0) AS INT)",
+                quote(&self.name)
+            )
+        };
         Ok(Definition {
             table: self.table(),
             not_null: (0..self.columns.len()).filter(|&column| self.columns[column].not_null).collect(),
@@ -177,7 +204,9 @@ impl Relation {
         let mut unique: Vec<_> = self.indexes.iter().filter(|index| index.is_unique).collect();
         unique.sort_by_key(|index| &index.name);
         let describe = |index: &Index| {
-            let terms = join(&index.terms, ",", |(column, collation)| format!("{}:{collation}", column.map_or(-1, |c| c as i64)));
+            let terms = join(&index.terms, ",", |(column, collation)| {
+                format!("{}:{collation}", column.map_or(-1, |c| c as i64))
+            });
             format!("{}({terms}){}", index.name, if index.is_partial { "?" } else { "" })
         };
         entry.marks.insert("its unique indexes changed".into(), join(unique, " ", describe));

@@ -15,7 +15,8 @@ pub(super) type SqliteResult<T> = Result<T, SqliteError>;
 pub(super) struct SqliteError(pub Fault);
 
 fn not_writable() -> Fault {
-    Fault::definite("the SQLite file cannot be opened for writing").remedy("let this user write to the file and its folder")
+    Fault::definite("the SQLite file cannot be opened for writing")
+        .remedy("let this user write to the file and its folder")
 }
 
 impl From<rusqlite::Error> for SqliteError {
@@ -27,10 +28,13 @@ impl From<rusqlite::Error> for SqliteError {
                 Fault::transient("another program has the SQLite file locked")
             }
             Some(DiskFull | SystemIoFailure | OutOfMemory) => {
-                Fault::transient("the SQLite file cannot be read or written").remedy("check the disk and its free space")
+                Fault::transient("the SQLite file cannot be read or written")
+                    .remedy("check the disk and its free space")
             }
             Some(CannotOpen | ReadOnly | PermissionDenied) => not_writable(),
-            Some(NotADatabase | DatabaseCorrupt) => definite("the file is not a sound SQLite database", "check the URL's path"),
+            Some(NotADatabase | DatabaseCorrupt) => {
+                definite("the file is not a sound SQLite database", "check the URL's path")
+            }
             Some(ConstraintViolation | TypeMismatch | TooBig) => crate::target::refused_row(&error),
             _ => definite("SQLite refused a statement", "mend what the cause names"),
         };
@@ -67,7 +71,9 @@ impl File {
     pub fn open(path: &Path) -> SqliteResult<Self> {
         if !path.is_file() {
             let what = format!("there is no SQLite file at {}", path.display());
-            return Err(Fault::definite(what).remedy("correct the URL; a relative path starts at the cluster file's folder").into());
+            return Err(Fault::definite(what)
+                .remedy("correct the URL; a relative path starts at the cluster file's folder")
+                .into());
         }
         Self::open_with(path, OpenFlags::empty())
     }
@@ -79,7 +85,10 @@ impl File {
     }
 
     fn open_with(path: &Path, flags: OpenFlags) -> SqliteResult<Self> {
-        let mut sql = Connection::open_with_flags(path, flags | OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+        let sql = Connection::open_with_flags(
+            path,
+            flags | OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+        )?;
         sql.busy_timeout(BUSY_TIMEOUT)?;
         sql.execute_batch("PRAGMA synchronous = FULL; PRAGMA foreign_keys = OFF")?;
         Ok(Self { sql, path: path.into(), inode: std::fs::metadata(path).map_or(0, |metadata| metadata.ino()) })
@@ -101,7 +110,9 @@ impl File {
     pub fn use_wal(&self) -> SqliteResult<()> {
         match self.value::<String>("PRAGMA journal_mode = WAL", [])?.as_str() {
             "wal" => Ok(()),
-            _ => Err(Fault::definite("the SQLite file cannot be put in WAL mode").remedy("move it to a local disk").into()),
+            _ => Err(Fault::definite("the SQLite file cannot be put in WAL mode")
+                .remedy("move it to a local disk")
+                .into()),
         }
     }
 
@@ -113,7 +124,12 @@ impl File {
         Ok(self.sql.prepare_cached(sql)?.query_row(parameters, |row| row.get(0))?)
     }
 
-    pub fn rows<T>(&self, sql: &str, parameters: impl Params, read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>) -> SqliteResult<Vec<T>> {
+    pub fn rows<T>(
+        &self,
+        sql: &str,
+        parameters: impl Params,
+        read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
+    ) -> SqliteResult<Vec<T>> {
         Ok(self.sql.prepare_cached(sql)?.query_map(parameters, read)?.collect::<Result<_, _>>()?)
     }
 

@@ -28,5 +28,9 @@ pub(super) fn recipe(definition: &Definition) -> Result<Recipe, Fault> {
         let (unique, label) = (if index.unique { "UNIQUE " } else { "" }, quote(&in_file(&table.name, &index.name)));
         format!("CREATE {unique}INDEX {label} ON {name} ({})", column_names(definition, &index.columns))
     });
-    Ok(Recipe { needs: Vec::new(), before_rows: vec![format!("CREATE TABLE {name} ({clauses})")], after_rows: indexes.collect() })
+    Ok(Recipe {
+        needs: Vec::new(),
+        before_rows: vec![format!("CREATE TABLE {name} ({clauses})")],
+        after_rows: indexes.collect(),
+    })
 }

@@ -30,7 +30,10 @@ pub(super) fn split(sql: &str) -> (Vec<String>, Option<String>) {
     let (mut terms, mut term, mut depth) = (Vec::new(), Vec::new(), 0);
     for token in tokens.by_ref() {
         if depth == 0 && matches!(token, "," | ")") {
-            while term.pop_if(|last: &mut &str| ["", "ASC", "DESC"].contains(&last.trim().to_uppercase().as_str())).is_some() {}
+            while term
+                .pop_if(|last: &mut &str| ["", "ASC", "DESC"].contains(&last.trim().to_uppercase().as_str()))
+                .is_some()
+            {}
             terms.push(std::mem::take(&mut term).concat().trim().to_owned());
             if token == ")" {
                 break;
@@ -48,7 +51,8 @@ pub(super) fn split(sql: &str) -> (Vec<String>, Option<String>) {
 mod tests {
     #[test]
     fn splits_around_quotes_comments_and_brackets() {
-        let sql = "CREATE UNIQUE INDEX \"a(\" ON [t(] (substr(x, 1, 2) DESC, /* , */ y || ',)' -- z\n) where n > (1) -- end";
+        let sql =
+            "CREATE UNIQUE INDEX \"a(\" ON [t(] (substr(x, 1, 2) DESC, /* , */ y || ',)' -- z\n) where n > (1) -- end";
         let (terms, condition) = super::split(sql);
         assert_eq!(terms, ["substr(x, 1, 2)", "y || ',)'"]);
         assert_eq!(condition.as_deref(), Some("n > (1)"));

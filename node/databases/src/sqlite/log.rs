@@ -55,10 +55,11 @@ pub(super) fn read(setup: &Setup, cancel: &Cancel, cutter: &mut Cutter, sink: &m
         let version = Some(setup.file.value::<i64>("PRAGMA data_version", [])?);
         while version != data_version {
             // A notice of a schema change must be in the same transaction as any change that follows it.
-            let reached = setup.file.within("BEGIN", || match Some(setup.file.schema_version()?) == schema_version {
-                true => log.read_after(read_to).map(Some),
-                false => Ok(None),
-            })?;
+            let reached =
+                setup.file.within("BEGIN", || match Some(setup.file.schema_version()?) == schema_version {
+                    true => log.read_after(read_to).map(Some),
+                    false => Ok(None),
+                })?;
             match reached {
                 Some(reached) => (read_to, data_version, active_at) = (reached, version, Instant::now()),
                 None => schema_version = Some(setup.refresh()?.1),
@@ -116,7 +117,10 @@ impl Log<'_> {
         }
         let next_overtaking = format!("SELECT min(precedes) FROM {}changes WHERE precedes > ?1", setup.prefix);
         let mut overtaking: Option<i64> = setup.file.value(&next_overtaking, [from])?;
-        let mut changes = setup.file.sql.prepare_cached(&format!("SELECT * FROM {}changes WHERE id > ?1 ORDER BY id", setup.prefix))?;
+        let mut changes = setup
+            .file
+            .sql
+            .prepare_cached(&format!("SELECT * FROM {}changes WHERE id > ?1 ORDER BY id", setup.prefix))?;
         let mut rows = changes.query([from])?;
         while let Some(row) = rows.next()? {
             let id: i64 = row.get(ID)?;
@@ -153,13 +157,20 @@ impl Log<'_> {
         if !self.tables.contains_key(&number) {
             for (number, _, entry) in self.setup.recorded()? {
                 let (columns, key) = (entry.table.columns.len(), entry.table.key.clone());
-                self.tables.entry(number).or_insert_with(|| Described { table: self.cutter.describe(entry.table), columns, key });
+                self.tables.entry(number).or_insert_with(|| Described {
+                    table: self.cutter.describe(entry.table),
+                    columns,
+                    key,
+                });
             }
         }
         let unreadable = || Fault::broken_history("the file's change table holds a row that Trailgate did not write");
         let &Described { table, columns, ref key } = self.tables.get(&number).ok_or_else(unreadable)?;
         let value = |image: usize, column: usize| row.get_ref(image + 2 * column).map(cell).map_err(|_| unreadable());
-        let keeps_key = || !key.is_empty() && key.iter().all(|&c| value(OLD, c).is_ok_and(|old| value(NEW, c).is_ok_and(|new| old.is(new))));
+        let keeps_key = || {
+            !key.is_empty()
+                && key.iter().all(|&c| value(OLD, c).is_ok_and(|old| value(NEW, c).is_ok_and(|new| old.is(new))))
+        };
         let (action, images): (Action, &[usize]) = match cell(row.get_ref(ACTION)?) {
             Cell::Text(b"i") => (Action::Insert, &[NEW]),
             Cell::Text(b"u") if keeps_key() => (Action::Update, &[NEW]),
@@ -167,7 +178,8 @@ impl Log<'_> {
             Cell::Text(b"d") => (Action::Delete, &[OLD]),
             _ => {
                 let how: Option<String> = row.get(NEW)?;
-                let notice = how.as_deref().map_or(Record::TableAdded { table }, |how| Record::TableChanged { table, how });
+                let notice =
+                    how.as_deref().map_or(Record::TableAdded { table }, |how| Record::TableChanged { table, how });
                 return Ok(self.cutter.event(&notice)?);
             }
         };
@@ -177,7 +189,8 @@ impl Log<'_> {
                 if is_needed { value(image, column) } else { Ok(Cell::Absent) }.map(|cell| cell.put(out))
             })
         };
-        self.cutter.row(table, action, |out| images.iter().try_for_each(|&image| put_row(out, |out| put_image(image, out))))?;
+        self.cutter
+            .row(table, action, |out| images.iter().try_for_each(|&image| put_row(out, |out| put_image(image, out))))?;
         if self.cutter.has_ready() {
             self.sink.store(self.cutter)?;
             self.cancel.check()?;

@@ -36,14 +36,24 @@ impl Setup {
     fn foundation_sql(&self, journal_mode: &str) -> Vec<String> {
         let (prefix, history, journal_mode) = (&self.prefix, literal(&new_history().0), literal(journal_mode));
         vec![
-            format!("CREATE TABLE IF NOT EXISTS {prefix}capture (format INTEGER, history TEXT, original_journal_mode TEXT)"),
-            format!("CREATE TABLE IF NOT EXISTS {prefix}tables (number INTEGER PRIMARY KEY, is_current INTEGER, entry TEXT)"),
+            format!(
+                "CREATE TABLE IF NOT EXISTS {prefix}capture (format INTEGER, history TEXT, original_journal_mode TEXT)"
+            ),
+            format!(
+                "CREATE TABLE IF NOT EXISTS {prefix}tables (number INTEGER PRIMARY KEY, is_current INTEGER, entry TEXT)"
+            ),
             format!("CREATE TABLE IF NOT EXISTS {prefix}displaced (at, table_number, action, row_id, old0)"),
-            format!("CREATE TABLE IF NOT EXISTS {prefix}changes (id INTEGER PRIMARY KEY, at, table_number, action, precedes, old0, new0)"),
-            format!("CREATE INDEX IF NOT EXISTS {prefix}overtaken ON {prefix}changes (precedes) WHERE precedes IS NOT NULL"),
+            format!(
+                "CREATE TABLE IF NOT EXISTS {prefix}changes (id INTEGER PRIMARY KEY, at, table_number, action, precedes, old0, new0)"
+            ),
+            format!(
+                "CREATE INDEX IF NOT EXISTS {prefix}overtaken ON {prefix}changes (precedes) WHERE precedes IS NOT NULL"
+            ),
             format!("INSERT INTO {prefix}changes (at, action) VALUES (julianday('now'), 's')"),
             format!("DELETE FROM {prefix}changes WHERE id < last_insert_rowid()"),
-            format!("INSERT INTO {prefix}capture SELECT 1, NULL, {journal_mode} WHERE NOT EXISTS (SELECT 1 FROM {prefix}capture)"),
+            format!(
+                "INSERT INTO {prefix}capture SELECT 1, NULL, {journal_mode} WHERE NOT EXISTS (SELECT 1 FROM {prefix}capture)"
+            ),
             format!("UPDATE {prefix}capture SET history = {history}"),
         ]
     }
@@ -62,7 +72,8 @@ impl Setup {
             return Ok(Vec::new());
         }
         let read = |row: &rusqlite::Row<'_>| Ok((row.get(0)?, row.get(1)?, row.get::<_, String>(2)?));
-        let rows = self.file.rows(&format!("SELECT number, is_current, entry FROM {table} ORDER BY number"), [], read)?;
+        let rows =
+            self.file.rows(&format!("SELECT number, is_current, entry FROM {table} ORDER BY number"), [], read)?;
         rows.into_iter().map(|(number, is_current, json)| Ok((number, is_current, Entry::from_json(&json)?))).collect()
     }
 
@@ -72,34 +83,47 @@ impl Setup {
         let (prefix, relations, recorded) = (&self.prefix, self.wanted()?.1, self.recorded()?);
         let mut next_number = recorded.last().map_or(0, |(number, ..)| *number);
         let current = recorded.into_iter().filter(|(_, is_current, _)| *is_current);
-        let (numbers, entries): (BTreeMap<_, _>, BTreeMap<_, _>) =
-            current.map(|(number, _, entry)| ((entry.table.name.clone(), number), (entry.table.name.clone(), entry))).unzip();
+        let (numbers, entries): (BTreeMap<_, _>, BTreeMap<_, _>) = current
+            .map(|(number, _, entry)| ((entry.table.name.clone(), number), (entry.table.name.clone(), entry)))
+            .unzip();
         let sql = "SELECT name, tbl_name FROM sqlite_schema WHERE type = 'trigger'";
-        let triggers: HashSet<(String, String)> = self.file.rows(sql, [], |row| Ok((row.get(0)?, row.get(1)?)))?.into_iter().collect();
+        let triggers: HashSet<(String, String)> =
+            self.file.rows(sql, [], |row| Ok((row.get(0)?, row.get(1)?)))?.into_iter().collect();
         let present = relations.iter().map(|relation| {
-            let has_trigger = |number: i64, event| triggers.contains(&(trigger_name(prefix, number, event), relation.name.clone()));
+            let has_trigger =
+                |number: i64, event| triggers.contains(&(trigger_name(prefix, number, event), relation.name.clone()));
             let number = numbers.get(&table_name(&relation.name));
             (relation.entry(), number.is_some_and(|&number| EVENTS.iter().all(|event| has_trigger(number, event))))
         });
         let present: Vec<(Entry, bool)> = present.collect();
         let captured = present.iter().map(|(entry, _)| entry).filter(|entry| entry.capturing == Capturing::Yes);
-        let (widest, captured): (Vec<_>, Vec<_>) = captured.map(|entry| (entry.table.columns.len(), entry.table.name.clone())).unzip();
+        let (widest, captured): (Vec<_>, Vec<_>) =
+            captured.map(|entry| (entry.table.columns.len(), entry.table.name.clone())).unzip();
 
         let mut sql = Vec::new();
-        let width: i64 = self.file.value("SELECT count(*) FROM pragma_table_info(?1) WHERE name LIKE 'old%'", [format!("{prefix}changes")])?;
+        let width: i64 = self
+            .file
+            .value("SELECT count(*) FROM pragma_table_info(?1) WHERE name LIKE 'old%'", [format!("{prefix}changes")])?;
         for column in width.max(1) as usize..widest.into_iter().max().unwrap_or(0) {
             let additions = [("changes", "old"), ("changes", "new"), ("displaced", "old")];
-            sql.extend(additions.map(|(table, image)| format!("ALTER TABLE {prefix}{table} ADD COLUMN {image}{column}")));
+            sql.extend(
+                additions.map(|(table, image)| format!("ALTER TABLE {prefix}{table} ADD COLUMN {image}{column}")),
+            );
         }
         for drift in drift::compare(entries, present, &*self.scope.wants) {
             if let Some(&number) = numbers.get(&drift.name) {
                 sql.push(format!("UPDATE {prefix}tables SET is_current = 0 WHERE number = {number}"));
-                sql.extend(EVENTS.map(|event| format!("DROP TRIGGER IF EXISTS {}", trigger_name(prefix, number, event))));
+                sql.extend(
+                    EVENTS.map(|event| format!("DROP TRIGGER IF EXISTS {}", trigger_name(prefix, number, event))),
+                );
             }
             next_number += 1;
             let (number, is_current) = (next_number, u8::from(drift.entry.is_some()));
             let entry = drift.entry.unwrap_or_else(|| Entry::new(Table::named(drift.name.clone()), Capturing::LeftOut));
-            sql.push(format!("INSERT INTO {prefix}tables VALUES ({number}, {is_current}, {})", literal(&entry.to_json())));
+            sql.push(format!(
+                "INSERT INTO {prefix}tables VALUES ({number}, {is_current}, {})",
+                literal(&entry.to_json())
+            ));
             let relation = relations.iter().find(|relation| relation.name == drift.name.name);
             if let Some(relation) = relation.filter(|_| entry.capturing == Capturing::Yes) {
                 sql.extend(Triggers { relation, prefix, number }.sql(&self.file)?);
@@ -142,7 +166,11 @@ impl Setup {
         }
         self.refresh()?;
         let (oldest, newest) = self.span()?;
-        Ok(Origin { history: self.history()?.ok_or_else(set_up_is_gone)?, oldest: position(oldest), newest: position(newest) })
+        Ok(Origin {
+            history: self.history()?.ok_or_else(set_up_is_gone)?,
+            oldest: position(oldest),
+            newest: position(newest),
+        })
     }
 
     /// The ids of the oldest and the newest change.

@@ -34,7 +34,8 @@ impl SqliteSnapshot {
         let (mut rows, mut chunks) = (select.query([])?, ChunkWriter::default());
         while let Some(row) = rows.next()? {
             let put_cells = |out: &mut Vec<u8>| -> SqliteResult<()> {
-                Ok((0..table.columns.len()).try_for_each(|column| row.get_ref(column).map(|value| cell(value).put(out)))?)
+                Ok((0..table.columns.len())
+                    .try_for_each(|column| row.get_ref(column).map(|value| cell(value).put(out)))?)
             };
             chunks.push(put_cells)?.map_or(Ok(()), &mut *emit)?;
         }

@@ -67,7 +67,8 @@ impl Source for SqliteSource {
 
     fn refresh(&mut self) -> Result<Vec<TableName>, Fault> {
         let version = self.setup.file.schema_version()?;
-        let refreshed = self.refreshed.take().filter(|(_, seen)| *seen == version).map_or_else(|| self.setup.refresh(), Ok)?;
+        let refreshed =
+            self.refreshed.take().filter(|(_, seen)| *seen == version).map_or_else(|| self.setup.refresh(), Ok)?;
         Ok(self.refreshed.insert(refreshed).0.clone())
     }
 

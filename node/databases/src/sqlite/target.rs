@@ -40,7 +40,9 @@ fn for_writing(file: File) -> SqliteResult<File> {
 /// Switching triggers off spares only temporary ones. Another cluster may be capturing this file, so
 /// its triggers get temporary twins.
 fn copy_capture_triggers(file: &File) -> SqliteResult<()> {
-    for name in file.rows("SELECT name FROM temp.sqlite_schema WHERE type = 'trigger'", [], |row| row.get::<_, String>(0))? {
+    for name in
+        file.rows("SELECT name FROM temp.sqlite_schema WHERE type = 'trigger'", [], |row| row.get::<_, String>(0))?
+    {
         file.run(&format!("DROP TRIGGER temp.{}", quote(&name)))?;
     }
     let sql = "SELECT sql FROM main.sqlite_schema WHERE type = 'trigger' AND instr(name, ?1) = 1";
@@ -114,7 +116,8 @@ impl LedgerSql for SqliteTarget {
     }
 
     fn change(&mut self, sql: &str, parameters: &[&str]) -> Result<u64, Fault> {
-        let changed = self.file()?.sql.prepare_cached(sql).and_then(|mut sql| sql.execute(params_from_iter(parameters)));
+        let changed =
+            self.file()?.sql.prepare_cached(sql).and_then(|mut sql| sql.execute(params_from_iter(parameters)));
         Ok(changed.map_err(SqliteError::from)? as u64)
     }
 }
@@ -123,9 +126,10 @@ impl Target for SqliteTarget {
     fn check(&mut self) -> Result<Findings, Fault> {
         let problem = match (&self.file, self.path.parent()) {
             (Some(file), _) => file.check_writable().err(),
-            (None, Some(folder)) if !folder.is_dir() => {
-                Some(Fault::definite(format!("there is no folder {}", folder.display())).remedy("create it, or correct the URL"))
-            }
+            (None, Some(folder)) if !folder.is_dir() => Some(
+                Fault::definite(format!("there is no folder {}", folder.display()))
+                    .remedy("create it, or correct the URL"),
+            ),
             (None, _) => None,
         };
         let sql = if self.has_ledger()? { Vec::new() } else { ledger::create_statements(self).into() };
@@ -156,13 +160,23 @@ impl Target for SqliteTarget {
             return create::recipe(definition).map(Presence::Missing);
         };
         Binding::check(definition, ENGINE, &columns)?;
-        let has_rows = self.file()?.value(&format!("SELECT EXISTS (SELECT 1 FROM main.{})", quote(&relation.name)), [])?;
+        let has_rows =
+            self.file()?.value(&format!("SELECT EXISTS (SELECT 1 FROM main.{})", quote(&relation.name)), [])?;
         Ok(Presence::Present { has_rows })
     }
 
+    fn missing(&mut self, needs: &[Need]) -> Result<Vec<String>, Fault> {
+        let mut missing = Vec::new();
+        for need in needs {
+            if !self.file.as_ref().map_or(Ok(false), |file| file.value(&need.exists, []))? {
+                missing.push(need.create.clone());
+            }
+        }
+        Ok(missing)
+    }
+
     fn provide(&mut self, needs: &[Need]) -> Result<(), Fault> {
-        let file = self.file()?;
-        Ok(needs.iter().try_for_each(|need| if file.value(&need.exists, [])? { Ok(()) } else { file.run(&need.create) })?)
+        self.missing(needs).and_then(|statements| self.build(&statements))
     }
 
     fn begin(&mut self) -> Result<(), Fault> {
@@ -200,7 +214,10 @@ impl Target for SqliteTarget {
     }
 
     fn write(&mut self, steps: &[Step<'_>]) -> Result<(), WriteFault> {
-        steps.iter().enumerate().try_for_each(|(step, work)| self.write_step(work).map_err(|fault| WriteFault { step, fault }))
+        steps
+            .iter()
+            .enumerate()
+            .try_for_each(|(step, work)| self.write_step(work).map_err(|fault| WriteFault { step, fault }))
     }
 
     fn merge(&mut self, table: Slot, rows: &[RowBuf<'_>]) -> Result<(), Fault> {

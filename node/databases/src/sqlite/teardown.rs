@@ -18,7 +18,10 @@ pub(super) fn run(path: &Path, cluster: &str) -> SqliteResult<()> {
         let mut had_other_mode = false;
         for (kind, name) in objects(&cluster_prefix(cluster))? {
             if kind == "table" && name.ends_with("_capture") {
-                had_other_mode |= file.value::<bool>(&format!("SELECT EXISTS (SELECT 1 FROM {} WHERE original_journal_mode <> 'wal')", quote(&name)), [])?;
+                had_other_mode |= file.value::<bool>(
+                    &format!("SELECT EXISTS (SELECT 1 FROM {} WHERE original_journal_mode <> 'wal')", quote(&name)),
+                    [],
+                )?;
             }
             file.run(&format!("DROP {kind} {}", quote(&name)))?;
         }

@@ -54,7 +54,10 @@ impl Triggers<'_> {
 
     /// The columns of `row`, which is `OLD`, `NEW` or the table's alias.
     fn of(&self, row: &str, columns: impl IntoIterator<Item = usize>) -> Vec<String> {
-        columns.into_iter().map(|column| format!("{row}.{}", quote(&self.relation.columns[column].column.name))).collect()
+        columns
+            .into_iter()
+            .map(|column| format!("{row}.{}", quote(&self.relation.columns[column].column.name)))
+            .collect()
     }
 
     /// What finds `row` within one statement.
@@ -75,7 +78,12 @@ impl Triggers<'_> {
     }
 
     fn exists(&self, columns: &[String], values: &[String], more: &str) -> String {
-        format!("EXISTS (SELECT 1 FROM {} AS t WHERE ({}) = ({}){more})", self.table(), columns.join(", "), values.join(", "))
+        format!(
+            "EXISTS (SELECT 1 FROM {} AS t WHERE ({}) = ({}){more})",
+            self.table(),
+            columns.join(", "),
+            values.join(", ")
+        )
     }
 
     /// All that tells one state of `row` from another. Only an untyped column can hold both 1 and 1.0.
@@ -128,7 +136,9 @@ impl Triggers<'_> {
         let (expressions, condition) = index_sql::split(&index.sql(file)?);
         let terms = index.terms.iter().enumerate().map(|(nth, (column, collation))| {
             let (term, value) = match column {
-                Some(column) => (quote(&self.relation.columns[*column].column.name), self.of("NEW", [*column]).concat()),
+                Some(column) => {
+                    (quote(&self.relation.columns[*column].column.name), self.of("NEW", [*column]).concat())
+                }
                 None => {
                     let expression = expressions.get(nth).cloned().unwrap_or_default();
                     let new = join(&self.relation.columns, ", ", |a| format!("NEW.{0} AS {0}", quote(&a.column.name)));
@@ -137,7 +147,10 @@ impl Triggers<'_> {
             };
             format!("{term} = {value} COLLATE {}", quote(collation))
         });
-        Ok(format!("({})", terms.chain(condition.map(|condition| format!("({condition})"))).collect::<Vec<_>>().join(" AND ")))
+        Ok(format!(
+            "({})",
+            terms.chain(condition.map(|condition| format!("({condition})"))).collect::<Vec<_>>().join(" AND ")
+        ))
     }
 
     fn note_displaced(&self, clashes: &[String], action: char) -> String {
@@ -201,13 +214,23 @@ impl Triggers<'_> {
             (
                 "AFTER UPDATE",
                 Some(&has_changed),
-                vec![self.unnote(&has_moved), self.log_displaced('u', &may_clash), self.log('u', &overtaken_by, &["OLD", "NEW"])],
+                vec![
+                    self.unnote(&has_moved),
+                    self.log_displaced('u', &may_clash),
+                    self.log('u', &overtaken_by, &["OLD", "NEW"]),
+                ],
             ),
             ("AFTER DELETE", None, vec![self.unnote("1"), self.log('d', &self.reused_by(), &["OLD"])]),
         ];
         let statements = EVENTS.iter().zip(triggers).map(|(event, (timing, when, body))| {
-            let (name, when) = (trigger_name(self.prefix, self.number, event), when.map(|when| format!(" WHEN {when}")));
-            format!("CREATE TRIGGER {name} {timing} ON {}{} BEGIN\n{}\nEND", self.table(), when.unwrap_or_default(), body.join("\n"))
+            let (name, when) =
+                (trigger_name(self.prefix, self.number, event), when.map(|when| format!(" WHEN {when}")));
+            format!(
+                "CREATE TRIGGER {name} {timing} ON {}{} BEGIN\n{}\nEND",
+                self.table(),
+                when.unwrap_or_default(),
+                body.join("\n")
+            )
         });
         Ok(statements.collect())
     }

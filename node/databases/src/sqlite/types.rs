@@ -47,14 +47,18 @@ pub(super) fn type_for(kind: Kind) -> String {
         Kind::Boolean => "BOOLEAN".into(),
         Kind::Integer { bits, unsigned } if bits < 64 || !unsigned => "INTEGER".into(),
         Kind::Float { .. } => "REAL".into(),
-        Kind::Decimal { limit: Some((precision @ ..=DOUBLE_DIGITS, scale @ 0..=15)) } => format!("NUMERIC({precision},{scale})"),
+        Kind::Decimal { limit: Some((precision @ ..=DOUBLE_DIGITS, scale @ 0..=15)) } => {
+            format!("NUMERIC({precision},{scale})")
+        }
         Kind::Bytes => "BLOB".into(),
         Kind::Date => "DATE".into(),
         Kind::Time { .. } => "TIME".into(),
         Kind::Timestamp { .. } => "DATETIME".into(),
         Kind::Instant { .. } => "TIMESTAMPTZ".into(),
         Kind::Any => String::new(),
-        Kind::Integer { .. } | Kind::Decimal { .. } | Kind::Text { .. } | Kind::Uuid | Kind::Json | Kind::Opaque => "TEXT".into(),
+        Kind::Integer { .. } | Kind::Decimal { .. } | Kind::Text { .. } | Kind::Uuid | Kind::Json | Kind::Opaque => {
+            "TEXT".into()
+        }
     }
 }
 

@@ -68,7 +68,8 @@ impl BoundTable {
 
     /// The identifying values are parameters `first`, `first + 1`, and so on.
     fn finds_row(&self, first: usize) -> String {
-        let columns = || self.identifying.iter().zip(first..).map(|(&index, parameter)| (self.column(index), parameter));
+        let columns =
+            || self.identifying.iter().zip(first..).map(|(&index, parameter)| (self.column(index), parameter));
         if !self.binding.table.key.is_empty() {
             return join(columns(), " AND ", |(column, parameter)| format!("{column} = ?{parameter}"));
         }
@@ -76,7 +77,8 @@ impl BoundTable {
         let given = |each: fn(String) -> String| join(columns(), ", ", |(_, parameter)| each(format!("?{parameter}")));
         let held = |each: fn(String) -> String| join(columns(), ", ", |(column, _)| each(column));
         let strictly = |value| format!("{value} COLLATE BINARY, typeof({value})");
-        let is_equal = format!("({}) IS ({}) AND ({}) IS ({})", held(|c| c), given(|p| p), held(strictly), given(strictly));
+        let is_equal =
+            format!("({}) IS ({}) AND ({}) IS ({})", held(|c| c), given(|p| p), held(strictly), given(strictly));
         match self.relation.rowid {
             Some(rowid) => format!("{rowid} = (SELECT {rowid} FROM {} WHERE {is_equal} LIMIT 1)", self.name()),
             None => is_equal,
@@ -88,7 +90,8 @@ impl BoundTable {
         let (name, numbered) = (self.name(), || set.iter().zip(1..));
         match change {
             Change::Insert { .. } => {
-                let (columns, values) = (join(set, ", ", |&index| self.column(index)), join(numbered(), ", ", |(_, n)| format!("?{n}")));
+                let (columns, values) =
+                    (join(set, ", ", |&index| self.column(index)), join(numbered(), ", ", |(_, n)| format!("?{n}")));
                 format!("INSERT OR ABORT INTO {name} ({columns}) VALUES ({values})")
             }
             Change::Update { .. } => {
@@ -101,7 +104,8 @@ impl BoundTable {
 
     /// Whether finding one row takes a pass over the whole table.
     pub fn must_scan(&self) -> bool {
-        let has_index = !self.relation.primary_key.is_empty() || self.relation.indexes.iter().any(|index| index.plain_columns().is_some());
+        let has_index = !self.relation.primary_key.is_empty()
+            || self.relation.indexes.iter().any(|index| index.plain_columns().is_some());
         self.binding.table.key.is_empty() && !has_index
     }
 
@@ -115,7 +119,8 @@ impl BoundTable {
             }
             *unfound.entry(image).or_default() += 1;
         }
-        let (rowid, columns) = (self.relation.rowid.unwrap_or("rowid"), join(&self.identifying, ", ", |&index| self.column(index)));
+        let (rowid, columns) =
+            (self.relation.rowid.unwrap_or("rowid"), join(&self.identifying, ", ", |&index| self.column(index)));
         let mut select = file.sql.prepare(&format!("SELECT {rowid}, {columns} FROM {}", self.name()))?;
         let (mut held, mut found, mut image) = (select.query([])?, Vec::new(), Vec::new());
         while found.len() < rows.len() {
@@ -160,7 +165,9 @@ impl<'a> TableWriter<'a> {
             self.new.extend(new.cells());
             let (old, new) = (&self.old, &self.new);
             let is_kept_key = |index: usize| table.binding.table.key.contains(&index) && new[index].is(old[index]);
-            self.set.extend(table.binding.written().filter(|&index| is_insert || !(new[index].is_absent() || is_kept_key(index))));
+            self.set.extend(
+                table.binding.written().filter(|&index| is_insert || !(new[index].is_absent() || is_kept_key(index))),
+            );
             if self.set.is_empty() {
                 // Nothing changes, but the row must still be there.
                 self.set.extend(table.binding.written().find(|&index| !new[index].is_absent()));
@@ -172,7 +179,9 @@ impl<'a> TableWriter<'a> {
             last => last.insert((kind, self.set.clone(), self.file.sql.prepare_cached(&table.sql(change, &self.set))?)),
         };
         let identifying = table.identifying.iter().filter(|_| !is_insert).map(|&index| (index, self.old[index]));
-        for (parameter, (index, cell)) in (1..).zip(self.set.iter().map(|&index| (index, self.new[index])).chain(identifying)) {
+        for (parameter, (index, cell)) in
+            (1..).zip(self.set.iter().map(|&index| (index, self.new[index])).chain(identifying))
+        {
             statement.raw_bind_parameter(parameter as usize, sql_value(&table.stored(index, cell)?))?;
         }
         Ok(statement.raw_execute()? as u64)

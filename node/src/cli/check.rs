@@ -1,0 +1,167 @@
+//! `check`: everything that would stop a route, found without changing anything.
+
+use super::{Failure, Host, Outcome, say};
+use crate::identity::{self, Credentials, Holder};
+use crate::load::{chosen_tables, plan};
+use crate::manager::SourceSite;
+use serde::Serialize;
+use std::collections::{BTreeMap, HashSet};
+use trailgate_config::Route;
+use trailgate_databases::{Cancel, Database, Findings, Survey, TargetScope};
+use trailgate_protocol::fault::{Fault, Recovery, printable};
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// Only this node's databases; by default, those of every node
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// Print the statements that `run` would use to set up
+    #[arg(long, conflicts_with = "json")]
+    sql: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, Serialize)]
+struct Section {
+    subject: String,
+    problems: Vec<Fault>,
+    notes: Vec<String>,
+    sql: Vec<String>,
+}
+
+impl Section {
+    fn of(subject: String, look: impl FnOnce(&mut Section) -> Result<(), Fault>) -> Self {
+        let mut section = Section { subject, ..Section::default() };
+        let outcome = look(&mut section);
+        section.problems.extend(outcome.err());
+        section
+    }
+
+    fn add(&mut self, findings: Findings) {
+        self.problems.extend(findings.problems);
+        self.sql.extend(findings.sql);
+    }
+}
+
+/// Fails with every problem that the databases have.
+pub(super) fn require_sound(host: &Host, cluster_id: &str) -> Outcome {
+    let sections = check_databases(host, &host.nodes(None)?, cluster_id)?;
+    let problems = sections.iter().flat_map(|section| section.problems.iter().map(move |fault| (section, fault)));
+    // A broken history is left for the route to report, which knows how to mend it.
+    let problems = problems.filter(|(_, fault)| fault.details().recovery != Recovery::Resync);
+    let reports: Vec<String> =
+        problems.map(|(section, fault)| format!("{}: {fault}", printable(&section.subject))).collect();
+    if reports.is_empty() { Ok(()) } else { Err(Failure::Usage(reports.join("\n"))) }
+}
+
+pub(super) fn run(host: &Host, options: &Options) -> Outcome {
+    let (cluster, nodes) = (&host.cluster, host.nodes(options.node.as_deref())?);
+    let mut sections = vec![Section::of("certificates".into(), |section| {
+        if options.node.is_none() && !identity::folder(cluster).exists() {
+            section.notes.push(
+                "there are none yet: `trailgate certs` writes them, and so does `trailgate run` with no --node".into(),
+            );
+            return Ok(());
+        }
+        section.problems.extend(nodes.iter().filter_map(|node| Credentials::read(cluster, &Holder::node(node)).err()));
+        Ok(())
+    })];
+    let cluster_id = identity::cluster_id(cluster).unwrap_or_else(|_| "clusterid".into());
+    sections.extend(check_databases(host, &nodes, &cluster_id)?);
+    print(&sections, options);
+    if sections.iter().all(|section| section.problems.is_empty()) { Ok(()) } else { Err(Failure::Reported(2)) }
+}
+
+fn check_databases(host: &Host, nodes: &[String], cluster_id: &str) -> Outcome<Vec<Section>> {
+    let (cluster, mut databases, mut sections) = (&host.cluster, BTreeMap::new(), Vec::new());
+    for node in nodes {
+        databases.extend(host.databases_of(node)?);
+    }
+    for source in cluster.databases.keys().filter(|name| cluster.routes_from(name).next().is_some()) {
+        let mut survey = None;
+        if let Some(database) = databases.get(source) {
+            sections.push(Section::of(format!("source {source} ({})", database.label()), |section| {
+                let mut connected =
+                    database.source(&SourceSite::scope(cluster, cluster_id, source), &Cancel::default())?;
+                section.add(connected.check()?);
+                let survey = survey.insert(connected.survey()?);
+                section.problems.extend(survey.refused.iter().map(|(_, fault)| fault.clone()));
+                cluster.routes_from(source).for_each(|route| check_selection(route, survey, section));
+                Ok(())
+            }));
+        }
+        for (route, database) in
+            cluster.routes_from(source).filter_map(|route| Some((route, databases.get(&route.id.to)?)))
+        {
+            let subject = format!("target {} ({}) of flow {}", route.id.to, database.label(), route.id.flow);
+            sections.push(Section::of(subject, |section| {
+                check_target(route, &**database, cluster_id, survey.as_ref(), section)
+            }));
+        }
+    }
+    Ok(sections)
+}
+
+fn check_selection(route: &Route, survey: &Survey, section: &mut Section) {
+    section.problems.extend(route.selection.check_names(&survey.names).err());
+    let patterns = route.selection.tables.iter().flatten().chain(&route.selection.except);
+    for idle in patterns.filter(|pattern| !survey.names.iter().any(|name| pattern.matches(name))) {
+        section.notes.push(format!("in flow {}, `{}` matches no table", route.id.flow, idle.as_str()));
+    }
+}
+
+fn check_target(
+    route: &Route,
+    database: &dyn Database,
+    cluster_id: &str,
+    survey: Option<&Survey>,
+    section: &mut Section,
+) -> Result<(), Fault> {
+    let mut target =
+        database.target(&TargetScope { cluster: cluster_id.into(), route: route.id.key() }, &Cancel::default())?;
+    section.add(target.check()?);
+    let Some(survey) = survey else {
+        section.notes.push("its tables were not checked, because the source was not read".into());
+        return Ok(());
+    };
+    let (progress, (tables, _)) = (target.progress()?, chosen_tables(route, survey));
+    let (count, mut created, mut needs) = (tables.len(), 0, HashSet::new());
+    for job in plan(route, tables, &progress, &mut *target) {
+        match job.map(|job| job.recipe) {
+            Ok(Some(recipe)) => {
+                created += 1;
+                let missing = target.missing(&recipe.needs)?.into_iter().filter(|create| needs.insert(create.clone()));
+                section.sql.extend(missing.chain(recipe.before_rows).chain(recipe.after_rows));
+            }
+            Ok(None) => {}
+            Err(fault) => section.problems.push(fault),
+        }
+    }
+    section.notes.push(format!("{count} tables, of which {created} will be created"));
+    Ok(())
+}
+
+fn print(sections: &[Section], options: &Options) {
+    let problems: usize = sections.iter().map(|section| section.problems.len()).sum();
+    if options.json {
+        return say(format_args!("{:#}", serde_json::json!({ "ok": problems == 0, "checks": sections })));
+    }
+    // With --sql, standard output is a script, and all else goes beside it.
+    let report = |line: String| if options.sql { eprintln!("{line}") } else { say(line) };
+    for section in sections {
+        report(format!(
+            "{:<7} {}",
+            if section.problems.is_empty() { "ok" } else { "PROBLEM" },
+            printable(&section.subject)
+        ));
+        let lines =
+            section.notes.iter().map(|note| printable(note)).chain(section.problems.iter().map(Fault::to_string));
+        lines.for_each(|text| report(format!("        {}", text.replace('\n', "\n        "))));
+        if options.sql && !section.sql.is_empty() {
+            say(format_args!("-- {}", printable(&section.subject)));
+            section.sql.iter().for_each(|statement| say(format_args!("{statement};")));
+        }
+    }
+}

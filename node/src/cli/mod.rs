@@ -1,0 +1,168 @@
+//! The command line.
+
+mod check;
+mod control;
+mod demo;
+mod files;
+mod host;
+mod progress;
+mod replicate;
+mod run;
+mod status;
+mod teardown;
+mod wait;
+
+use clap::{Args, Parser, Subcommand};
+use host::Host;
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use trailgate_config::ConfigError;
+use trailgate_protocol::fault::Fault;
+
+/// Replicates committed changes between databases, exactly once and in whole transactions.
+#[derive(Parser)]
+#[command(
+    name = "trailgate",
+    version,
+    after_help = "Exit status: 0 for success, 1 for a finding, 2 for wrong usage or set-up."
+)]
+struct Cli {
+    /// The cluster file
+    #[arg(long, global = true, value_name = "FILE", default_value = "cluster.toml")]
+    config: PathBuf,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run two nodes on SQLite files, crash them, and prove that the copies match
+    Demo,
+    /// Copy one database to another and follow its changes, with no cluster file
+    Replicate(replicate::Options),
+    /// Write a cluster file to start from
+    Init,
+    /// Write the cluster's authority and any missing certificates into certs/
+    Certs,
+    /// List every wrong setting, grant or table, and change nothing
+    Check(check::Options),
+    /// Run a node in the foreground, and set up its databases
+    Run {
+        /// The node to run; by default, all of them
+        #[arg(long, value_name = "NAME")]
+        node: Option<String>,
+    },
+    /// Show the state, position and last error of every actor
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Return once every target holds all that was committed before now
+    Wait(wait::Options),
+    /// Start routes, or one actor of theirs
+    Start(control::Actors),
+    /// Stop routes, or one actor of theirs, also across restarts
+    Stop(control::Actors),
+    /// Copy a flow's tables again, replacing the target's rows
+    Resync(control::Resync),
+    /// Remove Trailgate's slots, publications, triggers, tables and trails
+    Teardown(teardown::Options),
+}
+
+#[derive(Args)]
+struct Routes {
+    /// The flow; by default, all of them
+    flow: Option<String>,
+    /// Only its routes from this database
+    #[arg(long, value_name = "DATABASE")]
+    from: Option<String>,
+    /// Only its routes to this database
+    #[arg(long, value_name = "DATABASE")]
+    to: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    /// Exit status 1.
+    #[error("{0}")]
+    Finding(String),
+    /// Exit status 2.
+    #[error("{0}")]
+    Usage(String),
+    /// The command has said all there is to say.
+    #[error("")]
+    Reported(u8),
+}
+
+type Outcome<T = ()> = Result<T, Failure>;
+
+impl From<ConfigError> for Failure {
+    fn from(error: ConfigError) -> Self {
+        Self::Usage(error.to_string())
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        if fault.is_transient() { Self::Finding(fault.to_string()) } else { Self::Usage(fault.to_string()) }
+    }
+}
+
+/// Prints a line. A reader that has gone, as `head` does, is no error.
+fn say(line: impl std::fmt::Display) {
+    let _ = crate::telemetry::BARS.suspend(|| writeln!(std::io::stdout(), "{line}"));
+}
+
+fn confirm(question: &str, is_given: bool) -> Outcome {
+    if is_given {
+        return Ok(());
+    }
+    if !std::io::stdin().is_terminal() {
+        return Err(Failure::Usage(format!("{question}\nThere is no terminal to ask on: pass --yes to go ahead.")));
+    }
+    eprint!("{question} Go ahead? [y/N] ");
+    match std::io::stdin().lines().next() {
+        Some(Ok(answer)) if ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) => Ok(()),
+        _ => Err(Failure::Finding("nothing was done".into())),
+    }
+}
+
+async fn dispatch(Cli { config, command }: Cli) -> Outcome {
+    let host = || Host::read(&config);
+    match command {
+        Command::Demo => demo::run().await,
+        Command::Replicate(options) => replicate::run(options).await,
+        Command::Init => files::init(&config),
+        Command::Certs => files::certs(&host()?),
+        Command::Check(options) => check::run(&host()?, &options),
+        Command::Run { node } => run::run(&host()?, node).await,
+        Command::Status { json } => status::run(&host()?, json).await,
+        Command::Wait(options) => wait::run(&host()?, &options).await,
+        Command::Start(actors) => control::start(&host()?, &actors).await,
+        Command::Stop(actors) => control::stop(&host()?, &actors).await,
+        Command::Resync(options) => control::resync(&host()?, &options).await,
+        Command::Teardown(options) => teardown::run(&host()?, &options).await,
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let _telemetry = crate::telemetry::start(match cli.command {
+        Command::Run { .. } => "info",
+        _ => "warn",
+    });
+    let system = actix::System::new();
+    let outcome = system.block_on(dispatch(cli));
+    // Dropping the runtime would wait for any thread that is still blocked on a database.
+    std::mem::forget(system);
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(Failure::Reported(status)) => status.into(),
+        Err(failure) => {
+            eprintln!("error: {failure}");
+            if matches!(failure, Failure::Finding(_)) { 1 } else { 2 }.into()
+        }
+    }
+}

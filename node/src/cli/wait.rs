@@ -1,0 +1,125 @@
+//! `wait`.
+
+use super::progress::LoadBars;
+use super::status::Statuses;
+use super::{Failure, Host, Outcome, Routes, host, say};
+use crate::link::Client;
+use crate::manager::Advise;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, btree_map::Entry};
+use std::time::{Duration, Instant};
+use trailgate_config::Route;
+use trailgate_protocol::link::{self, Command};
+use trailgate_protocol::position::Checkpoint;
+use trailgate_protocol::status::{ActorId, State};
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    #[command(flatten)]
+    routes: Routes,
+    /// Give up after this long; by default, never
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    text.trim()
+        .parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .ok_or_else(|| "give a number of seconds".into())
+}
+
+pub(super) fn actors_of(route: &Route) -> [ActorId; 4] {
+    let id = || route.id.clone();
+    [ActorId::Capture(route.id.from.clone()), ActorId::Pump(id()), ActorId::Collector(id()), ActorId::Applier(id())]
+}
+
+pub(super) async fn run(host: &Host, options: &Options) -> Outcome {
+    let (client, routes) = (host.client()?, host.routes(&options.routes)?);
+    let outcome = caught_up(&client, &routes, options.timeout, host::advise).await;
+    client.close().await;
+    match (options.json, outcome) {
+        (true, outcome) => {
+            say(
+                serde_json::json!({ "caught_up": outcome.is_ok(), "reason": outcome.as_ref().err().map(Failure::to_string) }),
+            );
+            outcome.map_err(|_| Failure::Reported(1))
+        }
+        (false, outcome) => outcome.inspect(|()| say("Every target is caught up.")),
+    }
+}
+
+/// Fails if any actor of `routes` is stopped.
+pub(super) fn check_running(statuses: &Statuses<'_>, routes: &[&Route], advise: Advise) -> Outcome {
+    let mut actors = routes.iter().flat_map(|route| actors_of(route));
+    match actors.find(|actor| statuses.of(actor).is_some_and(|status| status.state == State::Stopped)) {
+        Some(stopped) => Err(Failure::Finding(statuses.trouble(&stopped, advise).unwrap_or_default())),
+        None => Ok(()),
+    }
+}
+
+/// The collector must be running too: that shows the source has agreed that the target's position is its own.
+fn has_reached(statuses: &Statuses<'_>, route: &Route, goal: &Checkpoint) -> bool {
+    let [.., collector, applier] =
+        actors_of(route).map(|actor| statuses.of(&actor).filter(|status| status.state == State::Running));
+    collector
+        .and(applier)
+        .is_some_and(|a| a.history.as_ref() == Some(&goal.history) && a.position.as_ref() >= Some(goal.position()))
+}
+
+pub(super) async fn caught_up(
+    client: &Client,
+    routes: &[&Route],
+    timeout: Option<Duration>,
+    advise: Advise,
+) -> Outcome {
+    let (started, obstacles) = (Instant::now(), RefCell::new(vec!["no node has answered".to_owned()]));
+    let poll = async {
+        let (mut goals, mut bars, mut behind) = (BTreeMap::new(), LoadBars::default(), routes.to_vec());
+        loop {
+            let mut unanswered = Vec::new();
+            for route in &behind {
+                let database = route.id.from.clone();
+                if let Entry::Vacant(unset) = goals.entry(database.clone()) {
+                    match client.ask(&route.source_node, Command::Now { database }).await {
+                        Ok(link::Outcome::Now(goal)) => drop(unset.insert(goal)),
+                        Ok(_) => {}
+                        Err(fault) => unanswered.push(fault.to_string()),
+                    }
+                    obstacles.replace(unanswered.clone());
+                }
+            }
+            let statuses = Statuses { cluster: &client.cluster, nodes: client.statuses().await };
+            statuses.nodes.values().flatten().for_each(|node| bars.show(node));
+            check_running(&statuses, &behind, advise)?;
+            // A resync may have started a new history since the goal was set.
+            goals.retain(|database, goal| {
+                let history =
+                    statuses.of(&ActorId::Capture(database.clone())).and_then(|capture| capture.history.as_ref());
+                history.is_none_or(|history| *history == goal.history)
+            });
+            behind.retain(|route| !goals.get(&route.id.from).is_some_and(|goal| has_reached(&statuses, route, goal)));
+            if behind.is_empty() {
+                return Ok(());
+            }
+            let troubles =
+                behind.iter().flat_map(|route| actors_of(route)).filter_map(|actor| statuses.trouble(&actor, advise));
+            let mut reasons: Vec<String> = statuses.unreachable().chain(troubles).collect();
+            if reasons.is_empty() {
+                reasons = unanswered
+                    .into_iter()
+                    .chain(behind.iter().map(|route| format!("{} is still behind", route.id)))
+                    .collect();
+            }
+            obstacles.replace(reasons);
+            tokio::time::sleep((started.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(200)))
+                .await;
+        }
+    };
+    let outcome = tokio::time::timeout(timeout.unwrap_or(Duration::MAX), poll).await;
+    outcome.unwrap_or_else(|_| Err(Failure::Finding(format!("time ran out\n\n{}", obstacles.borrow().join("\n\n")))))
+}

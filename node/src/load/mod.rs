@@ -1,0 +1,13 @@
+//! The load: a table's first copy, joined exactly to the stream.
+//!
+//! The source's node reads a snapshot that is tied to a position, and sends it with no trail in between.
+//! A table's rows and the record of that position commit together, so after a crash a table is either
+//! untouched or finished for good. The applier then skips that table's changes up to there.
+
+mod plan;
+mod receive;
+mod serve;
+
+pub use plan::{chosen_progress, chosen_tables, plan, request_resync};
+pub use receive::{Loader, fetch_catalog};
+pub use serve::LoadServer;

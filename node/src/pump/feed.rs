@@ -1,0 +1,109 @@
+//! Sends the trail from where the collector stands, at most a window ahead of what it has acknowledged.
+
+use crate::link::{Receiver, Sender, Stream};
+use crate::manager::{SourceSite, Status, blocking};
+use crate::telemetry::of_batch;
+use tokio::sync::watch;
+use tracing::Instrument;
+use trailgate_config::Route;
+use trailgate_protocol::batch::Batch;
+use trailgate_protocol::custody::{Ack, Standing, Window};
+use trailgate_protocol::fault::Fault;
+use trailgate_protocol::link::Feed;
+use trailgate_protocol::position::Position;
+use trailgate_protocol::status::State;
+use trailgate_trail::Reader;
+
+const WINDOW_BYTES: usize = 16 << 20;
+
+pub(super) async fn run(
+    route: &Route,
+    site: &SourceSite,
+    status: &Status,
+    standing: Standing,
+    applied: Position,
+    stream: &mut Stream,
+) -> Result<(), Fault> {
+    let (trail, reached) = (site.trail.clone(), standing.reached.clone());
+    let reader = blocking(move || Ok(trail.reader(&standing)?)).await?;
+    check_not_ahead(site, reached.position())?;
+    site.trail.set_checkpoint(&route.id.key(), Some(applied));
+    stream.sender.reply(Ok(Feed::Start)).await?;
+    status.advance(State::Running, &reached.history, Some(&reached.bookmark), 0);
+
+    let window = watch::Sender::new(Window::new(WINDOW_BYTES));
+    tokio::select! {
+        outcome = send(route, site, status, reader, &window, &mut stream.sender) => outcome,
+        outcome = take_acknowledgements(route, site, &window, &mut stream.receiver) => outcome,
+    }
+}
+
+/// A collector may be ahead of a trail that lost its open segment, but never ahead of the source's log.
+fn check_not_ahead(site: &SourceSite, position: &Position) -> Result<(), Fault> {
+    if site.trail.standing().is_some_and(|own| own.reached.position() >= position) {
+        return Ok(());
+    }
+    site.check_capturing()?;
+    match site.log_end.borrow().as_ref().filter(|end| *end < position) {
+        Some(end) => {
+            Err(Fault::broken_history(format!("the target has {position}, but the source's log ends at {end}")))
+        }
+        None => Ok(()),
+    }
+}
+
+async fn send(
+    route: &Route,
+    site: &SourceSite,
+    status: &Status,
+    mut reader: Reader,
+    window: &watch::Sender<Window>,
+    sender: &mut Sender,
+) -> Result<(), Fault> {
+    let (mut appended, mut acknowledged) = (site.trail.watch(), window.subscribe());
+    loop {
+        // Neither wait can fail, since both senders outlive this.
+        drop(acknowledged.wait_for(Window::is_open).await);
+        let mut batch = reader.next_in_memory();
+        if batch.is_none() && reader.has_next()? {
+            (batch, reader) = blocking(move || Ok((reader.read()?, reader))).await?;
+        }
+        let Some(batch) = batch else {
+            reader.close_segment();
+            drop(appended.changed().await);
+            continue;
+        };
+        let batch = chosen_tables(route, batch).await?;
+        let (header, bytes) = (batch.header(), batch.bytes().len());
+        window.send_modify(|window| window.sent(bytes));
+        sender.data(batch.bytes().clone()).instrument(of_batch(tracing::debug_span!("send", bytes), header.id)).await?;
+        status.advance(State::Running, &header.history, header.end.as_ref(), header.changes.into());
+    }
+}
+
+/// The trail holds what any route wants. What this one does not must never leave this host.
+async fn chosen_tables(route: &Route, batch: Batch) -> Result<Batch, Fault> {
+    if batch.header().tables.iter().all(|table| route.selection.includes(table)) {
+        return Ok(batch);
+    }
+    let selection = route.selection.clone();
+    blocking(move || Ok(batch.retain(|table| selection.includes(table))?)).await
+}
+
+async fn take_acknowledgements(
+    route: &Route,
+    site: &SourceSite,
+    window: &watch::Sender<Window>,
+    receiver: &mut Receiver,
+) -> Result<(), Fault> {
+    let (key, same_trail) = (route.id.key(), site.trail.writer());
+    loop {
+        let ack: Ack = receiver.receive().await?;
+        let mut outcome = Ok(());
+        window.send_modify(|window| outcome = window.handle(&ack));
+        outcome?;
+        // A position of one history must not purge the trail of the next.
+        same_trail.check()?;
+        site.trail.set_checkpoint(&key, Some(ack.applied));
+    }
+}
