@@ -31,7 +31,10 @@ fn parameters(name: &str) -> Result<CertificateParams, Fault> {
 
 impl Authority {
     pub fn generate() -> Result<Self, Fault> {
-        let (mut parameters, key) = (parameters("authority.trailgate")?, KeyPair::generate().map_err(unusable)?);
+        let (mut parameters, key) = (
+            parameters("authority.trailgate")?,
+            KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(unusable)?,
+        );
         parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let certificate = parameters.self_signed(&key).map_err(unusable)?.pem();
@@ -46,7 +49,8 @@ impl Authority {
 
     /// A certificate and its key, as PEM.
     fn issue(&self, holder: &Holder) -> Result<(String, String), Fault> {
-        let (mut parameters, key) = (parameters(&holder.dns_name())?, KeyPair::generate().map_err(unusable)?);
+        let (mut parameters, key) =
+            (parameters(&holder.dns_name())?, KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(unusable)?);
         parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         parameters
             .extended_key_usages

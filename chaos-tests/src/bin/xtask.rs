@@ -1,0 +1,64 @@
+//! `cargo xtask`: runs the tests and the benchmark, with every server that they need.
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use std::process::Command;
+use trailgate_chaos_tests::process::show;
+use trailgate_chaos_tests::servers::{self, PostgresServer, VERSIONS};
+use trailgate_chaos_tests::{bench, trailgate_binary, workspace};
+
+#[derive(Parser)]
+#[command(name = "cargo xtask")]
+enum Task {
+    /// Install and start the database servers, and run every test
+    Test {
+        /// For the test programs, such as a filter on names
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Drain a pgbench backlog, beside PostgreSQL's own logical replication
+    Bench(bench::Options),
+}
+
+fn cargo(arguments: &[&str]) -> Command {
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    // What `cargo run` sets for this program would make the next Cargo rebuild crates that watch it.
+    for (name, _) in std::env::vars_os() {
+        if name.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo.current_dir(workspace()).args(arguments).arg("--locked");
+    cargo
+}
+
+fn test(arguments: &[String]) -> Result<()> {
+    let installations = servers::provide(VERSIONS)?;
+    show(&mut cargo(&["build", "--workspace", "--all-targets"]))?;
+    let server = PostgresServer::for_tests(installations.last().context("no PostgreSQL")?, "")?;
+    let mut tests = cargo(&["test", "--workspace", "--all-targets", "--no-fail-fast"]);
+    tests.env(servers::PORT_VARIABLE, server.reach.port.to_string());
+    tests.env(servers::INSTALLATIONS_VARIABLE, std::env::join_paths(installations.iter().map(|found| &found.bin))?);
+    // These tests mostly wait on other processes.
+    tests.env("RUST_TEST_THREADS", std::env::var("RUST_TEST_THREADS").unwrap_or_else(|_| "4".into()));
+    let outcome = show(tests.arg("--").args(arguments));
+
+    for version in VERSIONS.filter(|version| !installations.iter().any(|found| found.version == *version)) {
+        println!("LEFT OUT: PostgreSQL {version}, which is not installed. With micromamba on the PATH, it would be.");
+    }
+    if std::env::var_os("TRAILGATE_SAMPLES").is_none() {
+        println!("LEFT OUT: the Pagila and Chinook tests, because TRAILGATE_SAMPLES is not set. See docs/testing.md.");
+    }
+    outcome
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Test { arguments } => test(&arguments),
+        Task::Bench(options) => {
+            let installation = servers::provide(*VERSIONS.end()..=*VERSIONS.end())?.pop().context("no PostgreSQL")?;
+            show(&mut cargo(&["build", "--release"]))?;
+            bench::tpcb(trailgate_binary("release")?, &installation, &options)
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! A database as an application sees it, through drivers that share no code with Trailgate's.
+
+use crate::process::run;
+use crate::servers::{self, PASSWORD, Postgres};
+use anyhow::{Context, Result, bail};
+use rusqlite::types::ValueRef;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use tempfile::TempDir;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Engine {
+    Postgres,
+    Sqlite,
+}
+
+impl Engine {
+    pub const ALL: [Engine; 2] = [Engine::Postgres, Engine::Sqlite];
+
+    /// An empty database.
+    pub fn create(self) -> Result<Database> {
+        match self {
+            Engine::Postgres => servers::shared()?.create_database(),
+            Engine::Sqlite => {
+                let folder = Arc::new(tempfile::Builder::new().prefix("trailgate-sqlite-").tempdir()?);
+                let database = Database::Sqlite { path: folder.path().join("data.db"), _folder: folder };
+                database.run("PRAGMA user_version = 1").map(|()| database)
+            }
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub enum Database {
+    Postgres { server: Postgres, name: String },
+    Sqlite { path: PathBuf, _folder: Arc<TempDir> },
+}
+
+/// Each value as text, and `None` for NULL.
+pub type Row = Vec<Option<String>>;
+
+pub enum Session {
+    Postgres(Box<postgres::Client>),
+    Sqlite(rusqlite::Connection),
+}
+
+impl Session {
+    pub fn run(&mut self, sql: &str) -> Result<()> {
+        let outcome = match self {
+            Session::Postgres(client) => client.batch_execute(sql).map_err(anyhow::Error::from),
+            Session::Sqlite(connection) => connection.execute_batch(sql).map_err(anyhow::Error::from),
+        };
+        outcome.with_context(|| format!("in: {sql:.300}"))
+    }
+
+    pub fn rows(&mut self, sql: &str) -> Result<Vec<Row>> {
+        match self {
+            Session::Postgres(client) => {
+                let messages = client.simple_query(sql).with_context(|| format!("in: {sql:.300}"))?;
+                let rows = messages.iter().filter_map(|message| match message {
+                    postgres::SimpleQueryMessage::Row(row) => {
+                        Some((0..row.len()).map(|at| row.get(at).map(String::from)).collect())
+                    }
+                    _ => None,
+                });
+                Ok(rows.collect())
+            }
+            Session::Sqlite(connection) => {
+                let text = |value: ValueRef<'_>| match value {
+                    ValueRef::Null => None,
+                    ValueRef::Integer(number) => Some(number.to_string()),
+                    ValueRef::Real(number) => Some(number.to_string()),
+                    ValueRef::Text(text) => Some(String::from_utf8_lossy(text).into()),
+                    ValueRef::Blob(bytes) => Some(format!("\\x{}", hex::encode(bytes))),
+                };
+                let mut select = connection.prepare(sql)?;
+                let columns = select.column_count();
+                let rows = select.query_map([], |row| (0..columns).map(|at| row.get_ref(at).map(text)).collect())?;
+                Ok(rows.collect::<Result<_, _>>()?)
+            }
+        }
+    }
+
+    /// The rows as `a|b` and sorted, with a space between them.
+    pub fn show(&mut self, sql: &str) -> Result<String> {
+        let line = |row: Row| {
+            row.into_iter().map(|value| value.unwrap_or_else(|| "NULL".into())).collect::<Vec<_>>().join("|")
+        };
+        let mut lines: Vec<String> = self.rows(sql)?.into_iter().map(line).collect();
+        lines.sort();
+        Ok(lines.join(" "))
+    }
+}
+
+impl Database {
+    pub fn engine(&self) -> Engine {
+        if matches!(self, Database::Postgres { .. }) { Engine::Postgres } else { Engine::Sqlite }
+    }
+
+    pub fn url(&self) -> String {
+        match self {
+            Database::Postgres { server, name } => {
+                format!("postgres://postgres:{PASSWORD}@127.0.0.1:{}/{name}", server.port)
+            }
+            Database::Sqlite { path, .. } => format!("sqlite:{}", path.display()),
+        }
+    }
+
+    pub fn path(&self) -> Result<&Path> {
+        let Database::Sqlite { path, .. } = self else { bail!("only SQLite has a path") };
+        Ok(path)
+    }
+
+    pub fn session(&self) -> Result<Session> {
+        let (mut session, settings) = match self {
+            Database::Postgres { .. } => (
+                Session::Postgres(Box::new(postgres::Client::connect(&self.url(), postgres::NoTls)?)),
+                "SET timezone = 'UTC'; SET datestyle = 'ISO, YMD'; SET intervalstyle = postgres; SET extra_float_digits = 3; SET bytea_output = hex",
+            ),
+            Database::Sqlite { path, .. } => (
+                Session::Sqlite(rusqlite::Connection::open(path)?),
+                "PRAGMA busy_timeout = 60000; PRAGMA synchronous = OFF",
+            ),
+        };
+        session.run(settings).map(|()| session)
+    }
+
+    pub fn run(&self, sql: &str) -> Result<()> {
+        self.session()?.run(sql)
+    }
+
+    pub fn show(&self, sql: &str) -> Result<String> {
+        self.session()?.show(sql)
+    }
+
+    pub fn number(&self, sql: &str) -> Result<i64> {
+        Ok(self.show(sql)?.parse()?)
+    }
+
+    /// One of PostgreSQL's client programs, aimed at this database.
+    pub fn client(&self, program: &str) -> Result<Command> {
+        let Database::Postgres { server, name } = self else { bail!("{program} is for PostgreSQL") };
+        let mut command = server.installation.command(program);
+        command.envs([
+            ("PGHOST", "127.0.0.1"),
+            ("PGUSER", "postgres"),
+            ("PGPORT", &server.port.to_string()),
+            ("PGDATABASE", name),
+        ]);
+        Ok(command)
+    }
+
+    pub fn run_script(&self, script: &Path) -> Result<()> {
+        match self {
+            Database::Postgres { .. } => {
+                run(self.client("psql")?.args(["-qX", "--set=ON_ERROR_STOP=1", "--file"]).arg(script)).map(drop)
+            }
+            Database::Sqlite { .. } => self.run(&std::fs::read_to_string(script)?),
+        }
+    }
+
+    /// The user's tables, as they are named in a query.
+    pub fn tables(&self) -> Result<Vec<String>> {
+        let sql = match self.engine() {
+            Engine::Postgres => {
+                "SELECT CASE nspname WHEN 'public' THEN '' ELSE quote_ident(nspname) || '.' END || '\"' || replace(relname, '\"', '\"\"') || '\"' \
+                 FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace WHERE relkind IN ('r', 'p') AND NOT relispartition \
+                 AND nspname NOT IN ('pg_catalog', 'information_schema', 'trailgate') ORDER BY 1"
+            }
+            Engine::Sqlite => {
+                "SELECT '\"' || replace(name, '\"', '\"\"') || '\"' FROM sqlite_schema \
+                 WHERE type = 'table' AND name NOT LIKE 'sqlite%' AND name NOT GLOB '_trailgate_*' ORDER BY 1"
+            }
+        };
+        Ok(self.session()?.rows(sql)?.into_iter().flatten().flatten().collect())
+    }
+
+    /// How many objects of Trailgate's it holds.
+    pub fn trailgate_objects(&self) -> Result<i64> {
+        self.number(match self.engine() {
+            Engine::Postgres => {
+                "SELECT (SELECT count(*) FROM pg_namespace WHERE nspname = 'trailgate') + (SELECT count(*) FROM pg_publication) \
+                 + (SELECT count(*) FROM pg_replication_slots WHERE database = current_database())"
+            }
+            Engine::Sqlite => "SELECT count(*) FROM sqlite_schema WHERE name GLOB '*_trailgate_*'",
+        })
+    }
+
+    /// A shared server has only so many slots, and each keeps its log.
+    pub fn drop_slots(&self) -> Result<()> {
+        let slots = "FROM pg_replication_slots WHERE database = current_database()";
+        let drop_all = format!(
+            "SELECT pg_terminate_backend(active_pid, 5000) {slots} AND active; SELECT pg_drop_replication_slot(slot_name) {slots}"
+        );
+        if self.engine() == Engine::Postgres { self.run(&drop_all) } else { Ok(()) }
+    }
+}

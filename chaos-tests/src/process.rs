@@ -1,0 +1,66 @@
+//! Child processes that never outlive the test that started them.
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use std::process::{Child, Command, ExitStatus};
+
+/// Killed when dropped.
+pub struct Process(Child);
+
+/// Runs `command` to its end, and returns its standard output.
+pub fn run(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+/// Runs `command` with its output on this terminal.
+pub fn show(command: &mut Command) -> Result<()> {
+    ensure!(command.status().with_context(|| format!("cannot run {command:?}"))?.success(), "{command:?} failed");
+    Ok(())
+}
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Result<Self> {
+        Ok(Self(command.spawn().with_context(|| format!("cannot run {command:?}"))?))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.0.id()
+    }
+
+    pub fn signal(&mut self, signal: Signal) -> Result<()> {
+        ensure!(self.exit()?.is_none(), "process {} has already ended", self.id());
+        Ok(kill_process(Pid::from_child(&self.0), signal)?)
+    }
+
+    pub fn exit(&mut self) -> Result<Option<ExitStatus>> {
+        Ok(self.0.try_wait()?)
+    }
+
+    pub fn stop(&mut self, signal: Signal) -> Result<ExitStatus> {
+        self.signal(signal)?;
+        crate::eventually("a process ends", || self.exit())
+    }
+
+    /// The most memory that it has had at once. Only Linux says.
+    pub fn peak_megabytes(&self) -> Option<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).ok()?;
+        let kibibytes: f64 =
+            status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim().strip_suffix(" kB")?.parse().ok()?;
+        Some(kibibytes * 1024.0 / 1e6)
+    }
+
+    pub fn cpu_seconds(&self) -> Option<f64> {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id())).ok()?;
+        let ticks = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(2).map(|ticks| ticks.parse::<f64>().ok());
+        Some(ticks.sum::<Option<f64>>()? / 100.0)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // It may have ended already.
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
