@@ -187,15 +187,20 @@ impl Cluster {
         found.with_context(|| self.logs())
     }
 
+    /// Runs `sql`, and returns once capture has stored a change.
+    pub fn in_trail(&self, sql: &str) -> Result<()> {
+        let before = self.actor("capture")?["changes"].clone();
+        self.source.run(sql)?;
+        crate::until("the change is captured", || Ok(self.actor("capture")?["changes"] != before))
+    }
+
     /// Has the applier meet all that `statements` do in one group.
     pub fn in_one_group(&self, statements: &[&str]) -> Result<()> {
         self.command(&["stop", "--actor", "applier"])?.expect(0, &[])?;
-        let (mut session, before) = (self.source.session()?, self.actor("capture")?["position"].clone());
+        let mut session = self.source.session()?;
         statements.iter().try_for_each(|sql| session.run(sql))?;
-        crate::until("the changes are collected", || {
-            let captured = self.actor("capture")?["position"].clone();
-            Ok(captured != before && self.actor("collector")?["position"] == captured)
-        })?;
+        let end = self.source.log_end()?;
+        crate::until("the changes are collected", || Ok(self.actor("collector")?["position"].as_str() >= Some(&end)))?;
         self.command(&["start"])?.expect(0, &[]).map(drop)
     }
 }

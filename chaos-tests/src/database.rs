@@ -176,6 +176,27 @@ impl Database {
         Ok(self.session()?.rows(sql)?.into_iter().flatten().flatten().collect())
     }
 
+    /// The name of a captured or loaded SQLite file's own table, such as `changes`.
+    pub fn own_table(&self, name: &str) -> Result<String> {
+        self.show(&format!("SELECT name FROM sqlite_schema WHERE name GLOB '_trailgate_*_{name}'"))
+    }
+
+    /// A position that a running capture of this database will reach at once, past all that is committed.
+    pub fn log_end(&self) -> Result<String> {
+        match self.engine() {
+            Engine::Postgres => {
+                let lsn = self.show(
+                    "INSERT INTO trailgate.notices (capture) VALUES ('test') RETURNING pg_current_wal_insert_lsn()",
+                )?;
+                let (high, low) = lsn.split_once('/').context("not an LSN")?;
+                Ok(format!("lsn:{high:0>8}/{low:0>8}"))
+            }
+            Engine::Sqlite => {
+                self.show(&format!("SELECT format('change:%019d', max(id)) FROM {}", self.own_table("changes")?))
+            }
+        }
+    }
+
     /// How many objects of Trailgate's it holds.
     pub fn trailgate_objects(&self) -> Result<i64> {
         self.number(match self.engine() {

@@ -16,7 +16,8 @@ pub fn run(command: &mut Command) -> Result<String> {
 
 /// Runs `command` with its output on this terminal.
 pub fn show(command: &mut Command) -> Result<()> {
-    ensure!(command.status().with_context(|| format!("cannot run {command:?}"))?.success(), "{command:?} failed");
+    let program = command.get_program().display().to_string();
+    ensure!(command.status().with_context(|| format!("cannot run {program}"))?.success(), "{program} failed");
     Ok(())
 }
 

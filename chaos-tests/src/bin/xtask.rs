@@ -41,12 +41,13 @@ fn test(arguments: &[String]) -> Result<()> {
     tests.env(servers::INSTALLATIONS_VARIABLE, std::env::join_paths(installations.iter().map(|found| &found.bin))?);
     // These tests mostly wait on other processes.
     tests.env("RUST_TEST_THREADS", std::env::var("RUST_TEST_THREADS").unwrap_or_else(|_| "4".into()));
-    let outcome = show(tests.arg("--").args(arguments));
+    let has_samples = std::env::var_os("TRAILGATE_SAMPLES").is_some();
+    let outcome = show(tests.arg("--").args(has_samples.then_some("--include-ignored")).args(arguments));
 
     for version in VERSIONS.filter(|version| !installations.iter().any(|found| found.version == *version)) {
         println!("LEFT OUT: PostgreSQL {version}, which is not installed. With micromamba on the PATH, it would be.");
     }
-    if std::env::var_os("TRAILGATE_SAMPLES").is_none() {
+    if !has_samples {
         println!("LEFT OUT: the Pagila and Chinook tests, because TRAILGATE_SAMPLES is not set. See docs/testing.md.");
     }
     outcome

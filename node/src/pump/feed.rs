@@ -3,16 +3,18 @@
 use crate::link::{Receiver, Sender, Stream};
 use crate::manager::{SourceSite, Status, blocking};
 use crate::telemetry::of_batch;
+use std::time::Duration;
 use tokio::sync::watch;
 use tracing::Instrument;
 use trailgate_config::Route;
 use trailgate_protocol::batch::Batch;
 use trailgate_protocol::custody::{Ack, Standing, Window};
 use trailgate_protocol::fault::Fault;
+use trailgate_protocol::gate::Gate;
 use trailgate_protocol::link::Feed;
-use trailgate_protocol::position::Position;
+use trailgate_protocol::position::{Checkpoint, Position};
 use trailgate_protocol::status::State;
-use trailgate_trail::Reader;
+use trailgate_trail::{Reader, TrailError};
 
 const WINDOW_BYTES: usize = 16 << 20;
 
@@ -25,8 +27,11 @@ pub(super) async fn run(
     stream: &mut Stream,
 ) -> Result<(), Fault> {
     let (trail, reached) = (site.trail.clone(), standing.reached.clone());
+    tokio::select! {
+        outcome = catch_up_with(site, &reached) => outcome?,
+        () = stream.receiver.closed() => return Ok(()),
+    }
     let reader = blocking(move || Ok(trail.reader(&standing)?)).await?;
-    check_not_ahead(site, reached.position())?;
     site.trail.set_checkpoint(&route.id.key(), Some(applied));
     stream.sender.reply(Ok(Feed::Start)).await?;
     status.advance(State::Running, &reached.history, Some(&reached.bookmark), 0);
@@ -39,16 +44,25 @@ pub(super) async fn run(
 }
 
 /// A collector may be ahead of a trail that lost its open segment, but never ahead of the source's log.
-fn check_not_ahead(site: &SourceSite, position: &Position) -> Result<(), Fault> {
-    if site.trail.standing().is_some_and(|own| own.reached.position() >= position) {
-        return Ok(());
-    }
-    site.check_capturing()?;
-    match site.log_end.borrow().as_ref().filter(|end| *end < position) {
-        Some(end) => {
-            Err(Fault::broken_history(format!("the target has {position}, but the source's log ends at {end}")))
+/// Where the two end alike, no batch will come to show that they got there by different changes.
+async fn catch_up_with(site: &SourceSite, theirs: &Checkpoint) -> Result<(), Fault> {
+    let (position, mut appended) = (theirs.position(), site.trail.watch());
+    loop {
+        let own = site.trail.standing().ok_or(TrailError::NotStarted)?.reached;
+        if own.history != theirs.history || own.position() > position {
+            return Ok(());
         }
-        None => Ok(()),
+        if own.position() == position {
+            return Ok(Gate::new(theirs.bookmark.clone()).enter(&own.bookmark)?);
+        }
+        site.check_capturing()?;
+        if let Some(end) = site.log_end.borrow().as_ref().filter(|end| *end < position) {
+            return Err(Fault::broken_history(format!(
+                "the target has {position}, but the source's log ends at {end}"
+            )));
+        }
+        // Capture may also stop, which appends nothing.
+        drop(tokio::time::timeout(Duration::from_secs(1), appended.changed()).await);
     }
 }
 

@@ -49,7 +49,8 @@ pub(super) fn open(endpoint: &Arc<Endpoint>, purpose: Purpose<'_>, cancel: &Canc
     };
     let mode = if endpoint.unix_socket().is_some() { SslMode::Disable } else { endpoint.ssl_mode };
     let first = attempt(mode >= SslMode::Prefer);
-    let other_way_may_work = |error: &PgError| error.has_code("28000") || matches!(error, PgError::Decided(_));
+    let other_way_may_work =
+        |error: &PgError| error.has_code("28000") || (mode == SslMode::Prefer && matches!(error, PgError::Decided(_)));
     match first {
         Err(error) if matches!(mode, SslMode::Allow | SslMode::Prefer) && other_way_may_work(&error) => {
             attempt(mode == SslMode::Allow).map_err(|second| if other_way_may_work(&second) { error } else { second })

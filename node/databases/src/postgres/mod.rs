@@ -3,6 +3,7 @@
 //! One thin client on `postgres-protocol` serves every connection. The replication protocol needs it
 //! in any case, and it lets statements and COPY share one pipeline.
 
+mod backlog;
 mod catalog;
 mod connection;
 mod copy;
@@ -17,6 +18,7 @@ mod setup;
 mod snapshot;
 mod source;
 mod statements;
+mod stream;
 mod target;
 mod teardown;
 mod tls;
@@ -100,5 +102,12 @@ impl Lsn {
 
     fn position(self) -> Position {
         self.with_text(|text| Position::new(text))
+    }
+}
+
+/// The server's form.
+impl std::fmt::Display for Lsn {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:X}/{:X}", self.0 >> 32, self.0 as u32)
     }
 }

@@ -109,10 +109,10 @@ SELECT r.oid::int8, nspname AS schema, r.relname AS name,
 FROM pg_class r JOIN pg_namespace n ON n.oid = r.relnamespace WHERE r.oid = pg_partition_root($1::oid)";
 
 pub(super) struct Decoder<'a> {
-    setup: Setup<'a>,
+    pub setup: Setup<'a>,
     types: Types,
     relations: HashMap<u32, Relation>,
-    in_transaction: bool,
+    pub in_transaction: bool,
     /// Of the latest transaction, on the server's own scale.
     pub commit_micros: i64,
     /// Kept only for its allocation.

@@ -131,13 +131,16 @@ impl Walk {
         seen: &mut HashSet<Object>,
         needs: &mut Vec<Need>,
     ) -> PgResult<()> {
-        let Some(creation) = creation(&object.class).filter(|_| seen.insert(object.clone())) else { return Ok(()) };
+        if !seen.insert(object.clone()) {
+            return Ok(());
+        }
         let (uses, need) = match self.0.get(object) {
             Some(known) => known.clone(),
             None => {
                 let oid = object.oid.to_string();
                 let uses: Vec<Object> = connection.structs(USES, &[&object.class, &oid])?;
-                let need = match connection.execute(creation, &[&oid])?.0.pop().as_deref() {
+                let described = creation(&object.class).map(|sql| connection.execute(sql, &[&oid])).transpose()?;
+                let need = match described.and_then(|(mut rows, _)| rows.pop()).as_deref() {
                     Some([Some(exists), Some(create)]) => Some(Need { exists: exists.clone(), create: create.clone() }),
                     _ => None,
                 };

@@ -156,12 +156,15 @@ impl Triggers<'_> {
     fn note_displaced(&self, clashes: &[String], action: char) -> String {
         let (prefix, number, table) = (self.prefix, self.number, self.table());
         let still_there = self.exists(&self.locator("t"), &self.noted_locator(), "");
-        let not_itself = match action {
-            'u' => format!(" AND {} IS NOT {}", exact(self.locator(&table)), exact(self.locator("OLD"))),
+        // The row being updated is never its own victim. A note on its place is that of a row which it has
+        // just displaced, and which the outer statement has yet to log.
+        let other_than_old = |locator: Vec<String>| match action {
+            'u' => format!(" AND {} IS NOT {}", exact(locator), exact(self.locator("OLD"))),
             _ => String::new(),
         };
+        let (not_itself, not_its_victim) = (other_than_old(self.locator(&table)), other_than_old(self.noted_locator()));
         format!(
-            "DELETE FROM {prefix}displaced WHERE at <> {NOW} OR (table_number = {number} AND action = '{action}' AND {still_there});\n\
+            "DELETE FROM {prefix}displaced WHERE at <> {NOW} OR (table_number = {number} AND action = '{action}' AND {still_there}{not_its_victim});\n\
              INSERT INTO {prefix}displaced (at, table_number, action, row_id, {}) SELECT {NOW}, {number}, '{action}', {}, {} \
              FROM {table} WHERE ({}){not_itself};",
             slots("old", self.all()).join(", "),
@@ -171,11 +174,11 @@ impl Triggers<'_> {
         )
     }
 
-    /// `applies` says whether this statement's BEFORE trigger ran.
-    fn log_displaced(&self, action: char, applies: &str) -> String {
+    /// `applies` says whether this statement's BEFORE trigger ran, and `arrived` whether the row is new to its place.
+    fn log_displaced(&self, action: char, applies: &str, arrived: &str) -> String {
         let (prefix, number, olds) = (self.prefix, self.number, slots("old", self.all()).join(", "));
         let is_gone = format!(
-            "table_number = {number} AND action = '{action}' AND at = {NOW} AND {applies} AND (({}) = ({}) OR NOT {})",
+            "table_number = {number} AND action = '{action}' AND at = {NOW} AND {applies} AND ({arrived} AND ({}) = ({}) OR NOT {})",
             self.locator("NEW").join(", "),
             self.noted_locator().join(", "),
             self.exists(&self.locator("t"), &self.noted_locator(), "")
@@ -210,13 +213,13 @@ impl Triggers<'_> {
         let triggers = [
             ("BEFORE INSERT", None, vec![self.note_displaced(&clashes, 'i')]),
             ("BEFORE UPDATE", Some(&may_clash), vec![self.note_displaced(&clashes, 'u')]),
-            ("AFTER INSERT", None, vec![self.log_displaced('i', "1"), self.log('i', &overtaken_by, &["NEW"])]),
+            ("AFTER INSERT", None, vec![self.log_displaced('i', "1", "1"), self.log('i', &overtaken_by, &["NEW"])]),
             (
                 "AFTER UPDATE",
                 Some(&has_changed),
                 vec![
                     self.unnote(&has_moved),
-                    self.log_displaced('u', &may_clash),
+                    self.log_displaced('u', &may_clash, &has_moved),
                     self.log('u', &overtaken_by, &["OLD", "NEW"]),
                 ],
             ),

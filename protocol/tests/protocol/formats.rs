@@ -1,0 +1,136 @@
+use crate::{cutter, position, put, start, table};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use trailgate_protocol::batch::{Batch, FORMAT_VERSION};
+use trailgate_protocol::chunk::Chunk;
+use trailgate_protocol::encoding::{self, Compressor, Decompressor, FormatError};
+use trailgate_protocol::link::{Hello, Request};
+use trailgate_protocol::record::{Action, Change, Path, Record};
+use trailgate_protocol::row::{Cell, RowBuf};
+
+const CELLS: [Cell<'static>; 6] =
+    [Cell::Integer(-2), Cell::Null, Cell::Absent, Cell::Real(0.5), Cell::Text(b"hi"), Cell::Bytes(&[0, 255])];
+
+/// `every_kind_of_record`, as format 1 stores it. Trails that users have must open for ever.
+const STORED: &str = "GOLDEN";
+
+fn every_kind_of_record() -> Batch {
+    let mut cutter = cutter(start(), 7, 3, 1 << 20);
+    let (wide, secret) = (cutter.describe(table("wide", 6)), cutter.describe(table("secret", 1)));
+    cutter.at(position(1).as_str(), 1234, Path::pack(["london", "tokyo"], &mut Vec::new())).expect("it is new");
+    put(&mut cutter, wide, Action::Insert, &[&CELLS]);
+    put(&mut cutter, wide, Action::Update, &[&CELLS]);
+    put(&mut cutter, secret, Action::UpdateFrom, &[&[Cell::Text(b"classified")], &[Cell::Integer(300)]]);
+    put(&mut cutter, wide, Action::Delete, &[&CELLS]);
+    let events = [
+        Record::Truncate { tables: vec![secret, wide] },
+        Record::TableAdded { table: wide },
+        Record::TableChanged { table: secret, how: "why" },
+    ];
+    events.iter().try_for_each(|event| cutter.event(event)).expect("they are small");
+    cutter.commit(position(2).as_str()).and_then(|()| cutter.cut_whole()).expect("it is new");
+    cutter.take_ready().remove(0)
+}
+
+#[test]
+fn a_stored_batch_of_format_1_reads_as_it_was_written() {
+    let fresh = every_kind_of_record();
+    let stored = hex::decode(STORED).unwrap_or_else(|_| panic!("{}", hex::encode(fresh.bytes())));
+    for batch in [Batch::decode(stored.into()).unwrap(), fresh.clone()] {
+        assert_eq!(batch.header(), fresh.header());
+        let contents = batch.unpack(&mut Decompressor::default()).unwrap();
+        assert_eq!(contents.tables, [table("wide", 6), table("secret", 1)]);
+        let records: Vec<_> = contents.records().map(Result::unwrap).collect();
+        let Record::At { position: "000001", unix_micros: 1234, path } = &records[0] else { panic!("{records:?}") };
+        assert_eq!(path.databases().collect::<Vec<_>>(), ["london", "tokyo"]);
+        let (cells, old, new): (RowBuf<'_>, RowBuf<'_>, RowBuf<'_>) = (
+            CELLS.into_iter().collect(),
+            [Cell::Text(b"classified")].into_iter().collect(),
+            [Cell::Integer(300)].into_iter().collect(),
+        );
+        let expected = [
+            Record::Row { table: 0, change: Change::Insert { new: cells.row() } },
+            Record::Row { table: 0, change: Change::Update { old: None, new: cells.row() } },
+            Record::Row { table: 1, change: Change::Update { old: Some(old.row()), new: new.row() } },
+            Record::Row { table: 0, change: Change::Delete { old: cells.row() } },
+            Record::Truncate { tables: vec![1, 0] },
+            Record::TableAdded { table: 0 },
+            Record::TableChanged { table: 1, how: "why" },
+            Record::Commit { position: "000002" },
+        ];
+        assert_eq!(records[1..], expected);
+        assert_eq!(cells.row().cells().collect::<Vec<_>>(), CELLS);
+    }
+}
+
+#[test]
+fn a_filtered_batch_holds_nothing_of_the_other_tables() {
+    let batch = every_kind_of_record().retain(|name| name.name == "wide").unwrap();
+    let contents = Batch::decode(batch.bytes().clone()).unwrap().unpack(&mut Decompressor::default()).unwrap();
+    assert_eq!((batch.header().changes, contents.records().count()), (5, 7));
+    let (header, payload): (trailgate_protocol::batch::Header, _) =
+        encoding::decode_prefix(encoding::unseal(FORMAT_VERSION, batch.bytes()).unwrap()).unwrap();
+    let everything = format!("{header:?} {}", Decompressor::default().decompress(payload).unwrap().escape_ascii());
+    assert!(
+        everything.contains("wide") && !everything.contains("secret") && !everything.contains("classified"),
+        "{everything}"
+    );
+}
+
+#[test]
+fn any_cut_or_flipped_bit_in_a_batch_is_noticed() {
+    let bytes = every_kind_of_record().bytes().to_vec();
+    for at in 0..bytes.len() {
+        let mut flipped = bytes.clone();
+        flipped[at] ^= 1 << (at % 8);
+        assert!(Batch::decode(flipped.into()).is_err() && Batch::decode(bytes[..at].to_vec().into()).is_err());
+    }
+    assert_eq!(Batch::decode(encoding::seal(2, &[b"x"]).into()).unwrap_err(), FormatError::Version(2));
+}
+
+#[test]
+fn the_greeting_is_frozen_and_picks_the_newest_shared_version() {
+    assert_eq!(encoding::encode(&Hello::new(9)).unwrap(), [1, 1, 9]);
+    let speaking = |oldest_version, newest_version| Hello { oldest_version, newest_version, incarnation: 0 };
+    assert_eq!(speaking(1, 3).negotiate(&speaking(2, 5)), Ok(3));
+    assert!(speaking(1, 1).negotiate(&speaking(2, 3)).unwrap_err().to_string().contains("upgrade"));
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    /// The checksum is made to match, as a faulty peer's would.
+    #[test]
+    fn a_damaged_payload_never_panics(edits in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4), cut: bool) {
+        let batch = every_kind_of_record();
+        let (header, payload): (trailgate_protocol::batch::Header, _) = encoding::decode_prefix(encoding::unseal(FORMAT_VERSION, batch.bytes()).unwrap()).unwrap();
+        let mut raw = Decompressor::default().decompress(payload).unwrap();
+        edits.iter().for_each(|(at, byte)| *at.get_mut(&mut raw) = *byte);
+        raw.truncate(if cut { edits[0].0.index(raw.len()) } else { raw.len() });
+        let packed = Compressor::default().compress(&raw).unwrap();
+        let damaged = Batch::decode(encoding::seal(FORMAT_VERSION, &[&encoding::encode(&header).unwrap(), &packed]).into()).unwrap();
+        if let Ok(contents) = damaged.unpack(&mut Decompressor::default()) {
+            for record in contents.records().flatten() {
+                prop_assert!(record.tables().iter().all(|&table| (table as usize) < contents.tables.len()));
+                if let Record::Row { table, change } = record {
+                    prop_assert_eq!(change.subject().cells().count(), contents.tables[table as usize].columns.len());
+                }
+            }
+        }
+        if let Ok(rows) = Chunk::unpack(&packed, &mut Decompressor::default()).unwrap().rows(6) {
+            prop_assert!(rows.iter().all(|row| row.cells().count() == 6));
+        }
+        if let Ok(request) = encoding::decode::<Request>(&raw) {
+            prop_assert_eq!(encoding::decode::<Request>(&encoding::encode(&request).unwrap()), Ok(request));
+        }
+    }
+
+    #[test]
+    fn a_key_is_the_packed_cells_of_its_columns(numbers in prop::collection::vec((any::<i64>(), 0..64u32, any::<bool>()), 1..8)) {
+        let cells = || numbers.iter().map(|(number, shift, _)| Cell::Integer(number >> shift));
+        let (row, key): (RowBuf<'_>, Vec<usize>) = (cells().collect(), (0..numbers.len()).filter(|&at| numbers[at].2).collect());
+        let expected: RowBuf<'_> = cells().zip(&numbers).filter(|(_, (.., is_key))| *is_key).map(|(cell, _)| cell).collect();
+        prop_assert!(row.row().cells().eq(cells()));
+        prop_assert_eq!(row.row().key(&key), Some(expected.row().packed().into()));
+    }
+}
