@@ -22,6 +22,8 @@ pub struct Cluster {
     pub source: Database,
     pub target: Database,
     pub binary: PathBuf,
+    /// Where the source's node listens.
+    pub port: u16,
     nodes: BTreeMap<String, Process>,
     folder: TempDir,
 }
@@ -64,12 +66,19 @@ impl Cluster {
 
     pub fn with_binary(binary: PathBuf, source: &Database, target: &Database, more: &str) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("trailgate-cluster-").tempdir()?;
-        let cluster = Self { source: source.clone(), target: target.clone(), binary, nodes: BTreeMap::new(), folder };
+        let cluster = Self {
+            source: source.clone(),
+            target: target.clone(),
+            binary,
+            port: free_port(),
+            nodes: BTreeMap::new(),
+            folder,
+        };
         let file = format!(
             "[nodes.{EAST}]\naddress = '127.0.0.1:{}'\n[nodes.{WEST}]\n\
              [databases.source]\nnode = '{EAST}'\nurl = '{}'\n[databases.target]\nnode = '{WEST}'\nurl = '{}'\n\
              [flows.main]\nfrom = 'source'\nto = 'target'\n{more}\n",
-            free_port(),
+            cluster.port,
             source.url(),
             target.url()
         );
@@ -102,6 +111,17 @@ impl Cluster {
         Ran::of(self.trailgate().args(arguments))
     }
 
+    /// The folder through which a debug build of `node` is told where to fail.
+    pub fn failpoints(&self, node: &str) -> PathBuf {
+        self.path(format!("failpoints-{node}"))
+    }
+
+    /// Leaves the folder, with the nodes' logs and trails, for someone to look at.
+    pub fn keep(&mut self) -> &Path {
+        self.folder.disable_cleanup(true);
+        self.folder.path()
+    }
+
     pub fn start(&mut self, node: &str) -> Result<()> {
         self.start_with(node, &[])
     }
@@ -109,6 +129,7 @@ impl Cluster {
     pub fn start_with(&mut self, node: &str, variables: &[(&str, &str)]) -> Result<()> {
         let log = fs::File::options().create(true).append(true).open(self.path(format!("{node}.log")))?;
         let mut run = self.trailgate();
+        run.env("TRAILGATE_FAILPOINTS", self.failpoints(node));
         self.nodes.remove(node);
         self.nodes.insert(
             node.into(),
@@ -149,7 +170,7 @@ impl Cluster {
         self.nodes.keys().map(log).collect()
     }
 
-    fn run_wait(&self) -> Result<Ran> {
+    pub fn run_wait(&self) -> Result<Ran> {
         self.command(&["wait", "--timeout", &PATIENCE.as_secs().to_string()])
     }
 

@@ -1,10 +1,13 @@
 //! Real node processes and real database servers, for tests and benchmarks.
 
 pub mod bench;
+pub mod chaos;
 pub mod cluster;
 pub mod compare;
 pub mod database;
+pub mod limits;
 pub mod process;
+pub mod proxy;
 pub mod servers;
 pub mod workload;
 

@@ -1,7 +1,7 @@
 //! Child processes that never outlive the test that started them.
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use std::process::{Child, Command, ExitStatus};
 
 /// Killed when dropped.
@@ -33,6 +33,12 @@ impl Process {
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
         ensure!(self.exit()?.is_none(), "process {} has already ended", self.id());
         Ok(kill_process(Pid::from_child(&self.0), signal)?)
+    }
+
+    /// Makes writes fail that would take a file past `bytes`, much as a full disk does.
+    pub fn limit_file_size(&self, bytes: Option<u64>) -> Result<()> {
+        Ok(prlimit(Some(Pid::from_child(&self.0)), Resource::Fsize, Rlimit { current: bytes, maximum: None })
+            .map(drop)?)
     }
 
     pub fn exit(&mut self) -> Result<Option<ExitStatus>> {

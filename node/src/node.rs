@@ -70,8 +70,6 @@ impl Node {
         if tokio::time::timeout(STOP_PATIENCE, self.commands.halt_all()).await.is_err() {
             tracing::warn!("some actors did not stop in time");
         }
-        self.endpoint.quic.close(quinn::VarInt::from_u32(0), b"the node is stopping");
-        // An unanswered close is not worth waiting for.
-        let _ = tokio::time::timeout(Duration::from_millis(100), self.endpoint.quic.wait_idle()).await;
+        self.endpoint.close("the node is stopping", Duration::from_millis(100)).await;
     }
 }

@@ -50,6 +50,7 @@ pub fn start(level: &str) -> Telemetry {
         EnvFilter::try_from_env("TRAILGATE_LOG").unwrap_or_else(|_| EnvFilter::new(format!("trailgate={level}")));
     let logs = tracing_subscriber::fmt::layer()
         .with_target(false)
+        .log_internal_errors(false)
         .with_ansi(io::stderr().is_terminal())
         .with_writer(|| AboveBars);
     tracing_subscriber::registry().with(logs.with_filter(filter)).with(traces).init();

@@ -6,7 +6,7 @@
 
 use crate::batch::{BatchId, Header};
 use crate::gate::Break;
-use crate::position::{Checkpoint, Position};
+use crate::position::{Bookmark, Checkpoint, Position};
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 
@@ -73,13 +73,14 @@ pub struct Ack {
 pub struct Window {
     limit_bytes: usize,
     in_flight_bytes: usize,
-    sizes: VecDeque<usize>,
+    /// Each batch's size, and the boundary that it reaches.
+    in_flight: VecDeque<(usize, Option<Bookmark>)>,
     acknowledged: u64,
 }
 
 impl Window {
     pub fn new(limit_bytes: usize) -> Self {
-        Self { limit_bytes, in_flight_bytes: 0, sizes: VecDeque::new(), acknowledged: 0 }
+        Self { limit_bytes, in_flight_bytes: 0, in_flight: VecDeque::new(), acknowledged: 0 }
     }
 
     /// Whether to send another batch. One of any size fits an empty window.
@@ -87,19 +88,24 @@ impl Window {
         self.in_flight_bytes < self.limit_bytes
     }
 
-    pub fn sent(&mut self, bytes: usize) {
+    pub fn sent(&mut self, bytes: usize, end: Option<Bookmark>) {
         self.in_flight_bytes += bytes;
-        self.sizes.push_back(bytes);
+        self.in_flight.push_back((bytes, end));
     }
 
-    pub fn handle(&mut self, ack: &Ack) -> Result<(), CustodyError> {
-        let sent = self.acknowledged + self.sizes.len() as u64;
+    /// Returns the boundary that the collector has now made durable, if that has moved.
+    pub fn handle(&mut self, ack: &Ack) -> Result<Option<Bookmark>, CustodyError> {
+        let sent = self.acknowledged + self.in_flight.len() as u64;
         if ack.durable > sent {
             return Err(CustodyError::Overacknowledged { acknowledged: ack.durable, sent });
         }
         let newly = ack.durable.saturating_sub(self.acknowledged);
-        self.in_flight_bytes -= self.sizes.drain(..newly as usize).sum::<usize>();
+        let mut durable = None;
+        for (bytes, end) in self.in_flight.drain(..newly as usize) {
+            self.in_flight_bytes -= bytes;
+            durable = end.or(durable);
+        }
         self.acknowledged += newly;
-        Ok(())
+        Ok(durable)
     }
 }

@@ -70,6 +70,12 @@ impl Fault {
 
     facts!(table, key, column, cause, position, remedy);
 
+    /// Replaces the remedy, for a caller that knows better.
+    pub fn instead(mut self, remedy: &str) -> Self {
+        self.0.remedy = Some(remedy.into());
+        self
+    }
+
     pub fn details(&self) -> &Details {
         &self.0
     }

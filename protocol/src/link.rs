@@ -107,6 +107,8 @@ pub enum Feed {
 /// The tables of one route.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Catalog {
+    /// Lets the target see whether it is the source itself.
+    pub source_identity: String,
     /// Where a fresh route starts. The source's trail is kept from here.
     pub start: Checkpoint,
     pub tables: Vec<Definition>,

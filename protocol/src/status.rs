@@ -68,7 +68,7 @@ impl fmt::Display for State {
 pub struct ActorStatus {
     pub state: State,
     pub history: Option<History>,
-    /// How far it has captured, sent, stored or applied.
+    /// How far it has captured, had acknowledged, stored or applied.
     pub position: Option<Position>,
     /// When the source committed the last change at or before `position`.
     pub commit_unix_micros: Option<i64>,

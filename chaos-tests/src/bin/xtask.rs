@@ -1,11 +1,12 @@
-//! `cargo xtask`: runs the tests and the benchmark, with every server that they need.
+//! `cargo xtask`: runs the tests, the soaks and the benchmark, with every server that they need.
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use std::path::PathBuf;
 use std::process::Command;
 use trailgate_chaos_tests::process::show;
-use trailgate_chaos_tests::servers::{self, PostgresServer, VERSIONS};
-use trailgate_chaos_tests::{bench, trailgate_binary, workspace};
+use trailgate_chaos_tests::servers::{self, Installation, PostgresServer, VERSIONS};
+use trailgate_chaos_tests::{bench, chaos, limits, trailgate_binary, workspace};
 
 #[derive(Parser)]
 #[command(name = "cargo xtask")]
@@ -16,6 +17,10 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Replicate under random faults, and check that nothing is lost, doubled or torn
+    Chaos(chaos::Options),
+    /// Put a huge transaction, a huge backlog and a huge value through, and check memory and disk
+    Limits,
     /// Drain a pgbench backlog, beside PostgreSQL's own logical replication
     Bench(bench::Options),
 }
@@ -53,13 +58,23 @@ fn test(arguments: &[String]) -> Result<()> {
     outcome
 }
 
+fn newest_postgres() -> Result<Installation> {
+    servers::provide(*VERSIONS.end()..=*VERSIONS.end())?.pop().context("no PostgreSQL")
+}
+
+fn release_binary() -> Result<PathBuf> {
+    show(&mut cargo(&["build", "--release"]))?;
+    trailgate_binary("release")
+}
+
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Test { arguments } => test(&arguments),
-        Task::Bench(options) => {
-            let installation = servers::provide(*VERSIONS.end()..=*VERSIONS.end())?.pop().context("no PostgreSQL")?;
-            show(&mut cargo(&["build", "--release"]))?;
-            bench::tpcb(trailgate_binary("release")?, &installation, &options)
+        Task::Chaos(options) => {
+            show(&mut cargo(&["build", "--workspace", "--all-targets"]))?;
+            chaos::soak(&newest_postgres()?, &options)
         }
+        Task::Limits => limits::run(&release_binary()?, &newest_postgres()?),
+        Task::Bench(options) => bench::tpcb(release_binary()?, &newest_postgres()?, &options),
     }
 }

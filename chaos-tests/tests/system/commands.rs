@@ -9,10 +9,14 @@ use std::process::Stdio;
 use trailgate_chaos_tests::cluster::{Cluster, EAST, WEST};
 use trailgate_chaos_tests::database::Engine::{self, Postgres, Sqlite};
 use trailgate_chaos_tests::process::Process;
-use trailgate_chaos_tests::servers::free_port;
+use trailgate_chaos_tests::servers::{PASSWORD, free_port};
 use trailgate_chaos_tests::{compare, until};
 
-for_each_engine!(replicate_needs_only_two_urls, check_changes_nothing_and_its_sql_runs);
+for_each_engine!(
+    a_database_is_never_its_own_target,
+    replicate_needs_only_two_urls,
+    check_changes_nothing_and_its_sql_runs
+);
 
 fn idle() -> Result<Cluster> {
     Cluster::new(&database(Sqlite, T)?, &Sqlite.create()?, "")
@@ -77,6 +81,8 @@ fn replicate_needs_only_two_urls(engine: Engine) -> Result<()> {
     replicate(&["--once", "--resync", "--yes"])?.expect(0, &["copied 3 rows"])?;
     compare::equal(source, target)?;
     replicate(&["--teardown", "--yes"])?.expect(0, &[])?;
+    replicate(&["--teardown", "--yes"])?.expect(1, &["nothing was removed"])?;
+    assert!(!replicate(&[&urls[1]])?.expect(2, &["unexpected"])?.text.contains(PASSWORD));
     assert_eq!((source.trailgate_objects()?, target.trailgate_objects()?), (0, 0));
     Ok(())
 }
@@ -181,4 +187,13 @@ fn spans_are_exported_to_an_otlp_receiver() -> Result<()> {
         exported.extend(received.try_iter());
         Ok(["\u{5}store", "\u{4}send", "\u{7}collect", "\u{5}apply"].iter().all(|name| exported.contains(name)))
     })
+}
+
+fn a_database_is_never_its_own_target(engine: Engine) -> Result<()> {
+    let source = database(engine, "CREATE TABLE e (x integer)")?;
+    let mut cluster = Cluster::new(&source, &source, "load = 'none'")?;
+    cluster.edit(&source.url(), &source.url().replace("127.0.0.1", "localhost").replace("sqlite:/", "sqlite:/../"))?;
+    cluster.command(&["check"])?.expect(2, &["the same database"])?;
+    cluster.start_both()?;
+    cluster.stops(&["the same database"])
 }

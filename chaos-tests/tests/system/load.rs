@@ -35,6 +35,8 @@ fn each_mode_treats_existing_rows_as_it_says(engine: Engine) -> Result<()> {
             assert_eq!(target.show("SELECT * FROM other")?, "");
         }
         assert_eq!(target.show("SELECT * FROM t")?, rows, "{mode}");
+        cluster.command(&["resync", "main", "--yes"])?.expect(0, &[])?;
+        assert_eq!(cluster.converge()?, 3, "{mode}");
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Every test that needs a database or a node. They are one program so that they share one server.
 
 mod apply_paths;
+mod chaos;
 mod commands;
 mod connections;
 mod contract;

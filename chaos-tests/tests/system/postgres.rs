@@ -209,3 +209,33 @@ fn a_quiet_or_paused_reader_is_not_left_hung_up() -> Result<()> {
     cluster.node(EAST)?.signal(Signal::CONT)?;
     cluster.converge().map(drop)
 }
+
+#[test]
+fn a_backlog_arrives_whether_or_not_it_can_be_read_in_bulk() -> Result<()> {
+    let server = PostgresServer::for_tests(&servers::newest()?, "max_replication_slots = 2\nlog_statement = all")?;
+    let source = server.reach.create_database()?;
+    source.run("CREATE TABLE e (x int, y text)")?;
+    let mut cluster = Cluster::running(&source, &Sqlite.create()?, "")?;
+    let bulk_reads = || {
+        Ok::<_, anyhow::Error>(
+            std::fs::read_to_string(server.folder().join("log"))?.matches("get_binary_changes").count(),
+        )
+    };
+    for has_free_slot in [false, true] {
+        cluster.stop(EAST)?;
+        source.run(if has_free_slot {
+            "SELECT pg_drop_replication_slot('x')"
+        } else {
+            "SELECT pg_create_physical_replication_slot('x')"
+        })?;
+        (0..40).try_for_each(|_| {
+            source.run("INSERT INTO e SELECT g, repeat('y', 1000) FROM generate_series(1, 1000) g")
+        })?;
+        cluster.start(EAST)?;
+        cluster.converge()?;
+        assert_eq!(bulk_reads()? > 1, has_free_slot);
+    }
+    source.run("INSERT INTO e VALUES (0, 'streamed')")?;
+    assert_eq!(cluster.converge()?, 80_001);
+    Ok(())
+}

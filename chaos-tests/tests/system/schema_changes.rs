@@ -34,12 +34,33 @@ fn a_change_that_logs_no_row_is_noticed_too() -> Result<()> {
     let partitioned = "CREATE TABLE p (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE p2 (id int PRIMARY KEY); INSERT INTO p2 VALUES (15);";
     let swap =
         "BEGIN; CREATE TABLE t2 (id integer PRIMARY KEY, v integer); DROP TABLE t; ALTER TABLE t2 RENAME TO t; COMMIT";
+    let attach = "ALTER TABLE p ATTACH PARTITION p2 FOR VALUES FROM (10) TO (20)";
+    let (attached, reattach) = (
+        &format!("{partitioned} {attach}"),
+        &format!("ALTER TABLE p DETACH PARTITION p2; INSERT INTO p2 VALUES (16); {attach}"),
+    );
+    let typed = "CREATE TYPE m AS ENUM ('a'); CREATE TYPE c AS (ms m[]); CREATE TABLE typed (x c)";
     let cases = [
         (Postgres, "", "ALTER TABLE t ALTER v TYPE int USING v * 100", "rewritten"),
         (Postgres, "", "ALTER TABLE t DROP v, ADD v int", "dropped or added"),
         (Postgres, "", "ALTER TABLE t DROP CONSTRAINT t_pkey", "key was dropped"),
         (Postgres, "", swap, "another table took its name"),
-        (Postgres, partitioned, "ALTER TABLE p ATTACH PARTITION p2 FOR VALUES FROM (10) TO (20)", "partitions changed"),
+        (Postgres, partitioned, attach, "partitions changed"),
+        (
+            Postgres,
+            "",
+            "ALTER TABLE t RENAME TO w; UPDATE w SET v = 4; ALTER TABLE w RENAME TO t",
+            "under another name",
+        ),
+        (Postgres, attached, reattach, "partitions changed"),
+        (Postgres, typed, "ALTER TYPE m RENAME VALUE 'a' TO 'z'", "the label 'a' of the type public.m was renamed"),
+        (Postgres, typed, "ALTER TYPE c ADD ATTRIBUTE b int", "fields of the type public.c changed"),
+        (
+            Sqlite,
+            "",
+            "CREATE TRIGGER g AFTER UPDATE ON t BEGIN SELECT raise(IGNORE); END; UPDATE t SET v = 4",
+            "not have been logged",
+        ),
         (Sqlite, "", swap, "rebuilt"),
         (Sqlite, "", "ALTER TABLE t RENAME COLUMN v TO w", "column v was dropped or renamed"),
         (Sqlite, "", "CREATE UNIQUE INDEX u ON t (v)", "unique indexes changed"),
@@ -102,4 +123,36 @@ fn a_table_that_was_left_out_for_a_time_is_not_trusted(engine: Engine) -> Result
     cluster.edit("except = ['t']", "")?;
     cluster.start_both()?;
     cluster.stops(&["uncaptured for a time"])
+}
+
+#[test]
+fn a_partition_that_is_dropped_later_does_not_tear_earlier_transactions() -> Result<()> {
+    let partitioned =
+        "CREATE TABLE p (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE p1 PARTITION OF p DEFAULT";
+    let mut cluster = replicating(Postgres, Sqlite, &format!("{T} {partitioned}"))?;
+    cluster.stop(EAST)?;
+    cluster.source.run("INSERT INTO t VALUES (1, 1); INSERT INTO p VALUES (1)")?;
+    cluster.source.run("DROP TABLE p1")?;
+    cluster.start(EAST)?;
+    cluster.stops(&["partitions changed"])?;
+    assert_eq!(cluster.target.show("SELECT * FROM t, p")?, "1|1|1");
+    Ok(())
+}
+
+#[test]
+fn a_table_that_cannot_be_locked_holds_up_neither_its_readers_nor_other_tables() -> Result<()> {
+    let mut cluster = replicating(Postgres, Sqlite, T)?;
+    cluster.stop(EAST)?;
+    let mut dump = cluster.source.session()?;
+    dump.run("CREATE TABLE keyless (x int)")?;
+    dump.run("BEGIN; LOCK keyless IN ACCESS SHARE MODE")?;
+    cluster.start(EAST)?;
+    cluster.source.run("INSERT INTO t VALUES (1, 1); INSERT INTO keyless VALUES (1); UPDATE keyless SET x = 2")?;
+    trailgate_chaos_tests::until(
+        "the other table flows",
+        || Ok(cluster.target.number("SELECT count(*) FROM t")? == 1),
+    )?;
+    dump.run("COMMIT")?;
+    assert_eq!(cluster.converge()?, 2);
+    Ok(())
 }

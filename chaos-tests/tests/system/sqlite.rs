@@ -36,10 +36,10 @@ fn rows_that_replace_removes_are_deleted() -> Result<()> {
 fn a_trigger_that_fires_before_ours_does_not_reorder_changes() -> Result<()> {
     let cluster = replicating(Sqlite, Sqlite, &format!("{T} CREATE TABLE e (x, y);"))?;
     cluster.source.run(
-        "CREATE TRIGGER stamp AFTER INSERT ON t BEGIN UPDATE t SET v = 9 WHERE id = NEW.id; END;
+        "BEGIN; CREATE TRIGGER stamp AFTER INSERT ON t BEGIN UPDATE t SET v = 9 WHERE id = NEW.id; END;
          CREATE TRIGGER revive AFTER DELETE ON t WHEN OLD.v = 9 BEGIN INSERT INTO t VALUES (OLD.id, 1); END;
          CREATE TRIGGER fill AFTER INSERT ON e BEGIN UPDATE e SET y = 'filled' WHERE rowid = NEW.rowid; END;
-         INSERT INTO t VALUES (1, 0), (2, 0); INSERT INTO e VALUES (1, NULL), (1, NULL); DELETE FROM t WHERE id = 1;",
+         INSERT INTO t VALUES (1, 0), (2, 0); INSERT INTO e VALUES (1, NULL), (1, NULL); DELETE FROM t WHERE id = 1; COMMIT",
     )?;
     cluster.converge()?;
     assert_eq!(cluster.target.show("SELECT * FROM t")?, "1|9 2|9");
@@ -75,6 +75,7 @@ fn any_statement_on_any_table_is_captured() -> Result<()> {
         "(a TEXT PRIMARY KEY, b, c, n, UNIQUE (b, c) ON CONFLICT REPLACE)",
         "(a INTEGER PRIMARY KEY, b, c, n); CREATE UNIQUE INDEX @_i ON @ (lower(b) DESC) WHERE c > 1",
         "(a, b, c, n)",
+        "(a INTEGER PRIMARY KEY, b NOT NULL DEFAULT x UNIQUE, c NOT NULL DEFAULT (1 + 1), n)",
     ];
     let tables: Vec<String> = (0..2 * shapes.len()).map(|nth| format!("t{nth}")).collect();
     let schema: String = tables
@@ -84,13 +85,22 @@ fn any_statement_on_any_table_is_captured() -> Result<()> {
         .collect();
     let cluster = replicating(Sqlite, Sqlite, &schema)?;
     let (mut session, mut random) = (cluster.source.session()?, fastrand::Rng::with_seed(7));
-    for name in &tables[shapes.len()..] {
-        let bump = format!("BEGIN UPDATE {name} SET n = random() WHERE a IS NEW.a AND b IS NEW.b; END;");
-        session.run(&format!("CREATE TRIGGER {name}_a AFTER INSERT ON {name} {bump} CREATE TRIGGER {name}_b AFTER UPDATE OF a, b, c ON {name} {bump}"))?;
-    }
     let mut accepted = 0;
     for round in 0..12 {
         session.run(&format!("PRAGMA recursive_triggers = {}", round % 2))?;
+        // Triggers that are newer than Trailgate's fire first, until capture has seen them.
+        if round % 4 < 2 {
+            cluster.command(&["stop", "--actor", "capture"])?.expect(0, &[])?;
+            for name in &tables[shapes.len()..] {
+                let bump =
+                    format!("ON {name} BEGIN UPDATE {name} SET n = random() WHERE a IS NEW.a AND b IS NEW.b; END;");
+                session
+                    .run(&format!("DROP TRIGGER IF EXISTS {name}_a; CREATE TRIGGER {name}_a AFTER INSERT {bump}"))?;
+                session.run(&format!(
+                    "DROP TRIGGER IF EXISTS {name}_b; CREATE TRIGGER {name}_b AFTER UPDATE OF a, b, c {bump}"
+                ))?;
+            }
+        }
         for _ in 0..400 {
             let (table, clause) = (
                 &tables[random.usize(..tables.len())],
@@ -110,6 +120,7 @@ fn any_statement_on_any_table_is_captured() -> Result<()> {
             // A constraint may refuse it, which must then leave no trace.
             accepted += u32::from(session.run(&sql).is_ok());
         }
+        cluster.command(&["start"])?.expect(0, &[])?;
         cluster.converge().map_err(|error| error.context(format!("round {round}")))?;
     }
     assert!(accepted > 3500, "{accepted}");
@@ -135,4 +146,15 @@ fn a_target_that_another_cluster_captures_passes_its_changes_on() -> Result<()> 
     first.wait().and_then(|()| second.wait())?;
     assert_eq!(second.target.show("SELECT * FROM t")?, "1|5");
     Ok(())
+}
+
+#[test]
+fn a_trigger_that_cuts_its_statement_short_fires_after_ours() -> Result<()> {
+    let cluster = replicating(Sqlite, Sqlite, &format!("{T} INSERT INTO t VALUES (1, 1)"))?;
+    cluster.source.run("CREATE TRIGGER g AFTER UPDATE ON t BEGIN SELECT raise(IGNORE); END")?;
+    cluster.stops(&["schema changed"])?;
+    cluster.command(&["resync", "main", "--table", "t", "--yes"])?.expect(0, &[])?;
+    cluster.wait()?;
+    cluster.source.run("UPDATE t SET v = 2")?;
+    cluster.converge().map(drop)
 }

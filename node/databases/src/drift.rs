@@ -52,7 +52,9 @@ impl Entry {
                 .or_else(|| (self.table.key != now.table.key).then(|| "its key was dropped".into()))
                 .or_else(|| changed_mark().map(|(words, _)| words.clone()))
                 .or_else(|| rewritten.then(|| "it was rewritten, which may have changed its values".into()))
-                .or_else(|| (!still_logged).then(|| "it was rebuilt, or its changes stopped being logged".into())),
+                .or_else(|| {
+                    (!still_logged).then(|| "it was rebuilt, or some of its changes may not have been logged".into())
+                }),
             (Capturing::Yes, _) => Some("its changes can no longer be captured".into()),
             (_, Capturing::Yes) => Some("its changes went uncaptured for a time".into()),
             _ => None,

@@ -33,7 +33,7 @@ pub trait Ledger {
     fn drop_checkpoint(&mut self) -> Result<(), Fault>;
     /// Fails if another applier has recorded a load of this table first.
     fn record_load(&mut self, table: &Table, position: &Position) -> Result<(), Fault>;
-    fn mark_for_reload(&mut self, table: &TableName) -> Result<(), Fault>;
+    fn mark_for_reload(&mut self, table: &Table) -> Result<(), Fault>;
     fn forget_table(&mut self, table: &TableName) -> Result<(), Fault>;
 }
 
@@ -165,9 +165,11 @@ impl<T: LedgerSql> Ledger for T {
         fenced(change_route(self, &sql, &values)?)
     }
 
-    fn mark_for_reload(&mut self, table: &TableName) -> Result<(), Fault> {
+    fn mark_for_reload(&mut self, table: &Table) -> Result<(), Fault> {
+        self.forget_table(&table.name)?;
+        self.record_load(table, &Position::default())?;
         let sql = format!("UPDATE {} SET position = NULL WHERE {ONE_TABLE}", self.own_table("loaded_tables"));
-        change_route(self, &sql, &[&table.schema, &table.name]).map(drop)
+        change_route(self, &sql, &[&table.name.schema, &table.name.name]).map(drop)
     }
 
     fn forget_table(&mut self, table: &TableName) -> Result<(), Fault> {

@@ -28,8 +28,8 @@ pub trait Database: Send + Sync {
     fn label(&self) -> String;
     fn source(&self, scope: &SourceScope, cancel: &Cancel) -> Result<Box<dyn Source>, Fault>;
     fn target(&self, scope: &TargetScope, cancel: &Cancel) -> Result<Box<dyn Target>, Fault>;
-    /// Removes all that `cluster` has put here. `name` is what the cluster calls this database.
-    fn teardown(&self, cluster: &str, name: &str) -> Result<(), Fault>;
+    /// Removes all that `cluster` has put here, and returns whether there was any. `name` is what the cluster calls this database.
+    fn teardown(&self, cluster: &str, name: &str) -> Result<bool, Fault>;
 }
 
 /// What a read-only look at a database's set-up found.

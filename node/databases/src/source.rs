@@ -36,6 +36,8 @@ pub struct Origin {
 pub trait Source: Send {
     /// Looks at settings and grants. Changes nothing.
     fn check(&mut self) -> Result<Findings, Fault>;
+    /// The same for two connections only if they reach the same database, however their URLs spell it.
+    fn identity(&mut self) -> Result<String, Fault>;
     /// Describes the wanted tables as they are now. Changes nothing.
     fn survey(&mut self) -> Result<Survey, Fault>;
     /// The history that capture was set up with, if it has been.

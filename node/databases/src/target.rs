@@ -35,6 +35,8 @@ pub trait Target: Ledger + Send {
     fn check(&mut self) -> Result<Findings, Fault>;
     /// Creates the ledger's tables, and ends any session that an earlier applier of this route left behind.
     fn set_up(&mut self) -> Result<(), Fault>;
+    /// As [`crate::Source::identity`].
+    fn identity(&mut self) -> Result<String, Fault>;
     /// How many connections can usefully load at once.
     fn load_lanes(&self) -> usize;
     /// The same for two source tables only if they would land in the same table here.
@@ -79,7 +81,9 @@ pub(crate) fn about(fault: Fault, table: &Table, change: Option<Change<'_>>) -> 
 }
 
 pub(crate) fn refused_row(cause: impl ToString) -> Fault {
-    Fault::definite("the target refused a row").cause(cause).remedy("change the target's table or rows so that it fits")
+    Fault::definite("the target refused a row")
+        .cause(cause)
+        .remedy("change the target's table, its types or its rows so that it fits")
 }
 
 pub(crate) fn unbound_slot() -> Fault {

@@ -19,9 +19,12 @@ use trailgate_protocol::gate::Gate;
 use trailgate_protocol::link::Catalog;
 use trailgate_protocol::position::Checkpoint;
 use trailgate_protocol::status::State;
+use trailgate_trail::failpoint::failpoint;
 use trailgate_trail::{Reader, TrailError};
 
+/// Shared by the routes that end at a node, down to a floor for each.
 const GROUP_BYTES: usize = 24 << 20;
+const LEAST_GROUP_BYTES: usize = 2 << 20;
 /// What a change costs in memory while it is folded, beyond its own bytes.
 const CHANGE_OVERHEAD_BYTES: usize = 128;
 const BATCH_OVERHEAD_BYTES: usize = 2048;
@@ -113,11 +116,12 @@ impl<'a> Streamer<'a> {
 
     fn gather(&mut self) -> Result<Vec<Contents>, Fault> {
         let (mut group, mut bytes) = (Vec::<Contents>::new(), 0);
+        let budget = (GROUP_BYTES / self.site.routes_here.max(1)).max(LEAST_GROUP_BYTES);
         while let Some(batch) = self.next_batch()? {
             let header = batch.header();
             bytes +=
                 header.record_bytes as usize + header.changes as usize * CHANGE_OVERHEAD_BYTES + BATCH_OVERHEAD_BYTES;
-            if group.last().is_some_and(|last| bytes > GROUP_BYTES || !may_follow(&last.header, header)) {
+            if group.last().is_some_and(|last| bytes > budget || !may_follow(&last.header, header)) {
                 self.peeked = Some(batch);
                 break;
             }
@@ -194,7 +198,9 @@ impl<'a> Streamer<'a> {
             return self.rollback();
         }
         self.target.move_checkpoint(Some(&self.committed), &reached)?;
+        failpoint("applier.before_commit");
         self.target.commit()?;
+        failpoint("applier.after_commit");
         self.site.applied.send_replace(Some(reached.position().clone()));
         self.committed = reached;
         let changes = self.uncommitted.take().unwrap_or(0);

@@ -9,6 +9,7 @@ use trailgate_protocol::fault::Fault;
 use trailgate_protocol::position::Position;
 use trailgate_protocol::status::State;
 use trailgate_trail::Writer;
+use trailgate_trail::failpoint::failpoint;
 
 /// Progress through a log with nothing for us in it is recorded too, or quiet tables would pin that log.
 const RECORD_PROGRESS_EVERY: Duration = Duration::from_secs(5);
@@ -39,7 +40,14 @@ impl LogSink for TrailSink<'_> {
         for batch in cutter.take_ready() {
             let header = batch.header();
             let _span = of_batch(tracing::debug_span!("store", changes = header.changes), header.id).entered();
+            // Should the trail be cut back, this is how the pumps know that their collectors are not ahead of the log.
+            self.site.log_end.send_modify(|end| {
+                end.iter_mut()
+                    .zip(&header.end)
+                    .for_each(|(end, reached)| *end = reached.position.clone().max(end.clone()));
+            });
             self.writer.append(batch.clone())?;
+            failpoint("capture.after_store");
             self.status.advance(State::Running, &header.history, header.end.as_ref(), header.changes.into());
             self.stored_at = Instant::now();
         }
@@ -59,6 +67,7 @@ impl LogSink for TrailSink<'_> {
     }
 
     fn released(&self) -> Option<Position> {
+        failpoint("capture.before_release");
         self.site.trail.sealed()
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Failure, Host, Outcome, say};
 use crate::identity::{self, Credentials, Holder};
-use crate::load::{chosen_tables, plan};
+use crate::load::{check_distinct, chosen_tables, plan};
 use crate::manager::SourceSite;
 use serde::Serialize;
 use std::collections::{BTreeMap, HashSet};
@@ -27,6 +27,8 @@ pub(super) struct Options {
 struct Section {
     subject: String,
     problems: Vec<Fault>,
+    /// Likely mistakes, which stop nothing.
+    warnings: Vec<String>,
     notes: Vec<String>,
     sql: Vec<String>,
 }
@@ -48,11 +50,18 @@ impl Section {
 /// Fails with every problem that the databases have.
 pub(super) fn require_sound(host: &Host, cluster_id: &str) -> Outcome {
     let sections = check_databases(host, &host.nodes(None)?, cluster_id)?;
+    sections
+        .iter()
+        .flat_map(|section| &section.warnings)
+        .for_each(|warning| eprintln!("warning: {}", printable(warning)));
     let problems = sections.iter().flat_map(|section| section.problems.iter().map(move |fault| (section, fault)));
     // A broken history is left for the route to report, which knows how to mend it.
     let problems = problems.filter(|(_, fault)| fault.details().recovery != Recovery::Resync);
-    let reports: Vec<String> =
-        problems.map(|(section, fault)| format!("{}: {fault}", printable(&section.subject))).collect();
+    let reports: Vec<String> = problems
+        .map(|(section, fault)| {
+            format!("{}: {fault}", printable(section.subject.split(" [").next().unwrap_or_default()))
+        })
+        .collect();
     if reports.is_empty() { Ok(()) } else { Err(Failure::Usage(reports.join("\n"))) }
 }
 
@@ -82,11 +91,11 @@ fn check_databases(host: &Host, nodes: &[String], cluster_id: &str) -> Outcome<V
     for source in cluster.databases.keys().filter(|name| cluster.routes_from(name).next().is_some()) {
         let mut survey = None;
         if let Some(database) = databases.get(source) {
-            sections.push(Section::of(format!("source {source} ({})", database.label()), |section| {
+            sections.push(Section::of(format!("source {} [databases.{source}]", database.label()), |section| {
                 let mut connected =
                     database.source(&SourceSite::scope(cluster, cluster_id, source), &Cancel::default())?;
                 section.add(connected.check()?);
-                let survey = survey.insert(connected.survey()?);
+                let (survey, _) = survey.insert((connected.survey()?, connected.identity()?));
                 section.problems.extend(survey.refused.iter().map(|(_, fault)| fault.clone()));
                 cluster.routes_from(source).for_each(|route| check_selection(route, survey, section));
                 Ok(())
@@ -95,7 +104,7 @@ fn check_databases(host: &Host, nodes: &[String], cluster_id: &str) -> Outcome<V
         for (route, database) in
             cluster.routes_from(source).filter_map(|route| Some((route, databases.get(&route.id.to)?)))
         {
-            let subject = format!("target {} ({}) of flow {}", route.id.to, database.label(), route.id.flow);
+            let subject = format!("target {} [databases.{}]", database.label(), route.id.to);
             sections.push(Section::of(subject, |section| {
                 check_target(route, &**database, cluster_id, survey.as_ref(), section)
             }));
@@ -108,7 +117,7 @@ fn check_selection(route: &Route, survey: &Survey, section: &mut Section) {
     section.problems.extend(route.selection.check_names(&survey.names).err());
     let patterns = route.selection.tables.iter().flatten().chain(&route.selection.except);
     for idle in patterns.filter(|pattern| !survey.names.iter().any(|name| pattern.matches(name))) {
-        section.notes.push(format!("in flow {}, `{}` matches no table", route.id.flow, idle.as_str()));
+        section.warnings.push(format!("`{}` matches no table", idle.as_str()));
     }
 }
 
@@ -116,16 +125,17 @@ fn check_target(
     route: &Route,
     database: &dyn Database,
     cluster_id: &str,
-    survey: Option<&Survey>,
+    survey: Option<&(Survey, String)>,
     section: &mut Section,
 ) -> Result<(), Fault> {
     let mut target =
         database.target(&TargetScope { cluster: cluster_id.into(), route: route.id.key() }, &Cancel::default())?;
     section.add(target.check()?);
-    let Some(survey) = survey else {
+    let Some((survey, source_identity)) = survey else {
         section.notes.push("its tables were not checked, because the source was not read".into());
         return Ok(());
     };
+    check_distinct(source_identity, &mut *target)?;
     let (progress, (tables, _)) = (target.progress()?, chosen_tables(route, survey));
     let (count, mut created, mut needs) = (tables.len(), 0, HashSet::new());
     for job in plan(route, tables, &progress, &mut *target) {
@@ -156,8 +166,12 @@ fn print(sections: &[Section], options: &Options) {
             if section.problems.is_empty() { "ok" } else { "PROBLEM" },
             printable(&section.subject)
         ));
-        let lines =
-            section.notes.iter().map(|note| printable(note)).chain(section.problems.iter().map(Fault::to_string));
+        let lines = section
+            .warnings
+            .iter()
+            .chain(&section.notes)
+            .map(|note| printable(note))
+            .chain(section.problems.iter().map(Fault::to_string));
         lines.for_each(|text| report(format!("        {}", text.replace('\n', "\n        "))));
         if options.sql && !section.sql.is_empty() {
             say(format_args!("-- {}", printable(&section.subject)));

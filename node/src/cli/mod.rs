@@ -148,7 +148,29 @@ async fn dispatch(Cli { config, command }: Cli) -> Outcome {
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if !error.use_stderr() => error.exit(),
+        Err(error) => {
+            // The complaint repeats the argument at fault, which may hold a password.
+            let urls = std::env::args_os()
+                .skip(1)
+                .map(|word| word.to_string_lossy().into_owned())
+                .filter(|word| word.contains("://"));
+            let urls: Vec<String> = urls
+                .flat_map(|word| {
+                    [
+                        word.clone(),
+                        word.split_once('=')
+                            .filter(|_| word.starts_with('-'))
+                            .map_or(word.clone(), |(_, url)| url.into()),
+                    ]
+                })
+                .collect();
+            eprint!("{}", urls.iter().fold(error.to_string(), |text, url| text.replace(url, "<URL>")));
+            return 2.into();
+        }
+    };
     let _telemetry = crate::telemetry::start(match cli.command {
         Command::Run { .. } => "info",
         _ => "warn",

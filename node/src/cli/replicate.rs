@@ -70,9 +70,6 @@ fn host(options: &Options, folder: &Path) -> Outcome<(Host, String)> {
         Ok::<_, Failure>(database.label())
     };
     let labels = [label("source", &options.source_url)?, label("target", &options.target_url)?];
-    if labels[0] == labels[1] {
-        return Err(usage("the source and the target are the same database"));
-    }
     let id = hex::encode(&ring::digest::digest(&ring::digest::SHA256, labels.join("\n").as_bytes()).as_ref()[..6]);
     let state = std::env::var_os("XDG_STATE_HOME")
         .map(PathBuf::from)
@@ -108,7 +105,12 @@ pub(super) async fn run(options: Options) -> Outcome {
             "This ends replication, and removes Trailgate's objects and trails. Your tables and rows stay.",
             options.yes,
         )?;
-        tear_down_here(&host, NODE, &id, Some(DataDir::open(&host.cluster.data_dir(NODE)?, &id, NODE)?))?;
+        if !tear_down_here(&host, NODE, &id, Some(DataDir::open(&host.cluster.data_dir(NODE)?, &id, NODE)?))? {
+            let hint = "Spell the hosts, users and paths as the earlier run did, from the same folder.";
+            return Err(Failure::Finding(format!(
+                "nothing was set up for these two URLs, so nothing was removed.\n{hint}"
+            )));
+        }
         say("Torn down.");
         return Ok(());
     }

@@ -12,6 +12,8 @@ use trailgate_protocol::link::{self, Command};
 /// Returns a future that ends at SIGTERM or Ctrl-C. Signals are caught from the call on.
 pub(super) fn interrupted() -> Outcome<impl Future<Output = ()>> {
     let listen = |kind| signal(kind).map_err(|error| Failure::Usage(format!("cannot listen for signals: {error}")));
+    // Unless it is caught, a write past a limit on file size kills the process instead of failing.
+    drop(listen(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     Ok(async move {
         tokio::select! {
@@ -37,22 +39,23 @@ pub(super) async fn run(host: &Host, node: Option<String>) -> Outcome {
     }
     tokio::select! {
         () = interrupted => {}
-        () = show_loads(&nodes) => {}
+        outcome = watch(&nodes) => outcome?,
     }
     tracing::info!("stopping");
     join_all(nodes.into_iter().map(Node::stop)).await;
     Ok(())
 }
 
-async fn show_loads(nodes: &[Node]) {
-    let mut bars = LoadBars::default();
-    while std::io::stderr().is_terminal() {
-        for node in nodes {
+/// Shows loads on a terminal. Nothing supervises a Manager, so without one the process must end.
+async fn watch(nodes: &[Node]) -> Outcome {
+    let (mut bars, is_terminal) = (LoadBars::default(), std::io::stderr().is_terminal());
+    while nodes.iter().all(|node| node.commands.has_manager()) {
+        for node in nodes.iter().filter(|_| is_terminal) {
             if let Ok(link::Outcome::Status(status)) = node.commands.run(Command::Status).await {
                 bars.show(&status);
             }
         }
         tokio::time::sleep(Duration::from_millis(250)).await;
     }
-    std::future::pending().await
+    Err(Failure::Finding("the node's manager has failed; nothing is lost, so start the node again".into()))
 }

@@ -50,12 +50,14 @@ async fn tear_down(host: &Host, client: Option<&Client>, node: &str, cluster_id:
     {
         return Ok(client.ask(node, Command::Teardown).await.map(drop)?);
     }
-    tear_down_here(host, node, cluster_id, held.transpose()?)
+    tear_down_here(host, node, cluster_id, held.transpose()?).map(drop)
 }
 
-pub(super) fn tear_down_here(host: &Host, node: &str, cluster_id: &str, data_dir: Option<DataDir>) -> Outcome {
+/// Returns whether the databases held anything of this cluster's.
+pub(super) fn tear_down_here(host: &Host, node: &str, cluster_id: &str, data_dir: Option<DataDir>) -> Outcome<bool> {
+    let mut has_found = false;
     for (name, database) in host.databases_of(node)? {
-        database.teardown(cluster_id, &name)?;
+        has_found |= database.teardown(cluster_id, &name)?;
     }
-    Ok(data_dir.map_or(Ok(()), DataDir::remove)?)
+    Ok(data_dir.map_or(Ok(()), DataDir::remove).map(|()| has_found)?)
 }

@@ -13,10 +13,11 @@ use tokio::sync::watch;
 use tracing::Instrument;
 use trailgate_protocol::batch::Batch;
 use trailgate_protocol::custody::Ack;
-use trailgate_protocol::fault::Fault;
+use trailgate_protocol::fault::{Fault, Recovery};
 use trailgate_protocol::link::{Feed, RouteRequest};
 use trailgate_protocol::position::Position;
 use trailgate_protocol::status::State;
+use trailgate_trail::failpoint::failpoint;
 use trailgate_trail::{TrailError, Writer};
 
 /// The applier does not wait for a sync, so one sync may as well cover many small batches.
@@ -44,7 +45,14 @@ impl Actor for Collector {
 
     fn started(&mut self, context: &mut Context<Self>) {
         let (site, worker) = (self.site.clone(), self.shift.worker.clone());
-        Shift::run(self, context, async move { collect(&site, &worker).await });
+        Shift::run(self, context, async move {
+            match collect(&site, &worker).await {
+                Err(fault) if fault.details().recovery == Recovery::Resync => {
+                    blocking(move || confirm_gap(&site, &worker, fault)).await
+                }
+                outcome => outcome,
+            }
+        });
     }
 }
 
@@ -60,6 +68,27 @@ fn applied(site: &TargetSite) -> Result<Position, TrailError> {
     site.applied.borrow().clone().ok_or(TrailError::Rewound)
 }
 
+async fn sync(writer: &Writer) -> Result<(), Fault> {
+    let writer = writer.clone();
+    blocking(move || Ok(writer.sync()?)).await
+}
+
+/// The source may have purged what this trail lacks because another process applied it. That is no gap:
+/// the trail is given up, which makes the applier start again from the target's checkpoint.
+fn confirm_gap(site: &TargetSite, worker: &Worker, gap: Fault) -> Result<(), Fault> {
+    let checkpoint = site.connect(&worker.cancel)?.progress()?.checkpoint;
+    let own = site.trail.standing().map(|own| own.reached);
+    if checkpoint
+        .zip(own)
+        .is_some_and(|(theirs, own)| theirs.history == own.history && theirs.position() <= own.position())
+    {
+        return Err(gap);
+    }
+    site.applied.send_replace(None);
+    site.trail.reset(None)?;
+    Err(Fault::transient("the target's checkpoint has moved past this node's trail"))
+}
+
 async fn collect(site: &TargetSite, worker: &Worker) -> Result<(), Fault> {
     let status = &worker.status;
     if site.applied.borrow().is_none() {
@@ -70,6 +99,11 @@ async fn collect(site: &TargetSite, worker: &Worker) -> Result<(), Fault> {
 
     let writer = site.trail.writer();
     let standing = site.trail.standing().ok_or(TrailError::NotStarted)?;
+    if *standing.reached.position() < applied(site)? {
+        return Err(Fault::transient("the trail was cut back, and the applier has yet to line it up again"));
+    }
+    // Saying where it stands acknowledges all that came before.
+    sync(&writer).await?;
     let follow = RouteRequest::Follow { standing: standing.clone(), applied: applied(site)? };
     let mut stream = worker.peers.ask_source(&site.route, follow).await?;
     stream.receiver.reply::<Feed>().await?;
@@ -115,12 +149,14 @@ async fn acknowledge(
     loop {
         let count = *stored.borrow_and_update();
         if count > durable {
-            let writer = writer.clone();
-            blocking(move || Ok(writer.sync()?)).await?;
+            failpoint("collector.before_sync");
+            sync(writer).await?;
+            failpoint("collector.after_sync");
             durable = count;
         }
         writer.check()?;
         sender.send(&Ack { durable, applied: applied(site)? }).await?;
+        failpoint("collector.after_acknowledgement");
         tokio::select! {
             _ = stored.changed() => {}
             _ = progress.changed() => {}

@@ -3,7 +3,7 @@
 use super::{Endpoint, Stream};
 use crate::identity::{Credentials, Holder};
 use futures_util::future::{join_all, select_ok};
-use quinn::{Connection, VarInt};
+use quinn::Connection;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -87,9 +87,7 @@ impl Client {
         join_all(asked).await.into_iter().collect()
     }
 
-    /// Tells the nodes that we are going, so that they do not wait for a timeout.
     pub async fn close(&self) {
-        self.endpoint.quic.close(VarInt::from_u32(0), b"");
-        tokio::time::sleep(Duration::from_millis(1)).await;
+        self.endpoint.close("done", Duration::from_millis(1)).await;
     }
 }

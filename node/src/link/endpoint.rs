@@ -7,6 +7,7 @@ use quinn::{Connection, ConnectionError, TransportConfig, VarInt};
 use rustls::pki_types::CertificateDer;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use tokio::time::timeout;
 use trailgate_protocol::fault::Fault;
@@ -23,6 +24,7 @@ const SOCKET_BUFFER_BYTES: usize = 2 << 20;
 pub struct Endpoint {
     pub quic: quinn::Endpoint,
     hello: Hello,
+    is_closed: Arc<AtomicBool>,
 }
 
 /// A connection whose other end is known.
@@ -88,7 +90,19 @@ impl Endpoint {
             bind(listen).and_then(|socket| quinn::Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime)));
         let mut quic = quic.map_err(|error| failed(&error))?;
         quic.set_default_client_config(client);
-        Ok(Self { quic, hello: Hello::new(fastrand::u64(..)) })
+        Ok(Self { quic, hello: Hello::new(fastrand::u64(..)), is_closed: Arc::default() })
+    }
+
+    /// Tells the other ends that we are going, so that they need not wait for a timeout.
+    pub async fn close(&self, reason: &str, patience: Duration) {
+        self.is_closed.store(true, Ordering::Relaxed);
+        self.quic.close(VarInt::from_u32(0), reason.as_bytes());
+        // An unanswered close is not worth waiting for.
+        let _ = timeout(patience, self.quic.wait_idle()).await;
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(Ordering::Relaxed)
     }
 
     pub async fn dial(&self, node: &str, address: &str) -> Result<Greeted, Fault> {

@@ -50,7 +50,7 @@ impl Server {
     }
 
     async fn keep_dialling(self: Rc<Self>, node: String, address: String) {
-        loop {
+        while !self.endpoint.is_closed() {
             if let Ok(connection) = self.site.peers.connection(&node) {
                 connection.closed().await;
             } else if let Err(fault) = self.endpoint.dial(&node, &address).await.and_then(|greeted| self.adopt(greeted))

@@ -8,6 +8,6 @@ mod plan;
 mod receive;
 mod serve;
 
-pub use plan::{chosen_progress, chosen_tables, plan, request_resync};
+pub use plan::{check_distinct, chosen_progress, chosen_tables, plan, request_resync};
 pub use receive::{Loader, fetch_catalog};
 pub use serve::LoadServer;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use trailgate_config::{LoadMode, Pattern, Route};
 use trailgate_databases::{Presence, Progress, Survey, Target};
 use trailgate_protocol::fault::Fault;
-use trailgate_protocol::schema::{Definition, Recipe};
+use trailgate_protocol::schema::{Definition, Recipe, Table, TableName};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fill {
@@ -22,6 +22,21 @@ pub struct Job {
     pub fill: Fill,
 }
 
+/// Marked for reload, this stands for all tables, those that the route has never loaded too.
+fn every_table() -> TableName {
+    TableName { schema: String::new(), name: String::new(), in_default_schema: false }
+}
+
+/// A route whose target is its source would apply its own changes for ever.
+pub fn check_distinct(source_identity: &str, target: &mut dyn Target) -> Result<(), Fault> {
+    match target.identity()? == source_identity {
+        true => {
+            Err(Fault::definite("the source and the target are the same database").remedy("correct one of the URLs"))
+        }
+        false => Ok(()),
+    }
+}
+
 /// The route's share of a survey, and every reason why it cannot have all that it asks for.
 pub fn chosen_tables(route: &Route, survey: &Survey) -> (Vec<Definition>, Vec<Fault>) {
     let refused =
@@ -34,8 +49,9 @@ pub fn chosen_tables(route: &Route, survey: &Survey) -> (Vec<Definition>, Vec<Fa
 /// should the flow take them again, their changes in between would be missing.
 pub fn chosen_progress(target: &mut dyn Target, route: &Route) -> Result<Progress, Fault> {
     let Progress { checkpoint, tables } = target.progress()?;
-    let (tables, left_out): (Vec<_>, Vec<_>) =
-        tables.into_iter().partition(|loaded| route.selection.includes(&loaded.table.name));
+    let (tables, left_out): (Vec<_>, Vec<_>) = tables
+        .into_iter()
+        .partition(|loaded| route.selection.includes(&loaded.table.name) || loaded.table.name == every_table());
     left_out.iter().try_for_each(|loaded| target.forget_table(&loaded.table.name))?;
     Ok(Progress { checkpoint, tables })
 }
@@ -50,15 +66,16 @@ pub fn request_resync(target: &mut dyn Target, patterns: &[Pattern]) -> Result<(
     {
         return Err(Fault::definite("the route has loaded no such table")
             .table(unknown.as_str())
-            .remedy("name it as the source does"));
+            .remedy("name it as the source does, or leave out --table to copy every table"));
     }
     target.begin()?;
-    for name in tables.iter().map(|loaded| &loaded.table.name) {
-        if patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(name)) {
-            target.mark_for_reload(name)?;
+    for table in tables.iter().map(|loaded| &loaded.table) {
+        if patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&table.name)) {
+            target.mark_for_reload(table)?;
         }
     }
     if patterns.is_empty() {
+        target.mark_for_reload(&Table::named(every_table()))?;
         target.drop_checkpoint()?;
     }
     target.commit()
@@ -82,7 +99,11 @@ pub fn plan(
                 .cause(format!("the target does not tell it from {twin}"))
                 .remedy("rename one, or leave it out with `except`")));
         } else if recorded.get(name) != Some(&true) {
-            let mode = if recorded.contains_key(name) { LoadMode::Replace } else { route.load };
+            let mode = if recorded.contains_key(name) || recorded.contains_key(&every_table()) {
+                LoadMode::Replace
+            } else {
+                route.load
+            };
             jobs.push(job(definition, mode, progress.checkpoint.is_none() && recorded.is_empty(), target));
         }
     }
@@ -109,7 +130,7 @@ fn job(definition: Definition, mode: LoadMode, is_first_start: bool, target: &mu
         (LoadMode::Empty | LoadMode::None, true) => {
             return Err(Fault::definite("a target table already has rows")
                 .table(&table.name)
-                .remedy("empty it, or set the flow's `load` to \"replace\", \"merge\" or \"none\""));
+                .remedy("empty it, or set `load` to \"replace\", \"merge\" or \"none\""));
         }
     };
     Ok(Job { definition, recipe, fill })

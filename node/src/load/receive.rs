@@ -1,6 +1,6 @@
 //! The target's side of a load.
 
-use super::plan::{Fill, Job, plan};
+use super::plan::{Fill, Job, check_distinct, plan};
 use crate::manager::{TargetSite, Worker};
 use parking_lot::Mutex;
 use std::collections::HashSet;
@@ -16,6 +16,7 @@ use trailgate_protocol::position::Checkpoint;
 use trailgate_protocol::row::RowBuf;
 use trailgate_protocol::schema::Table;
 use trailgate_protocol::status::{State, TableLoad};
+use trailgate_trail::failpoint::failpoint;
 
 const ASK_SOURCE_EVERY: Duration = Duration::from_millis(100);
 
@@ -49,19 +50,26 @@ impl Loader<'_> {
         if is_fresh && progress.tables.iter().any(|loaded| loaded.position.is_some()) {
             return Err(Fault::broken_history("the route's checkpoint is gone from the target"));
         }
-        let Catalog { start, tables } =
+        let Catalog { source_identity, start, tables } =
             catalog.filter(|_| !is_fresh).map_or_else(|| self.wait_for_catalog(is_fresh), Ok)?;
+        check_distinct(&source_identity, self.target)?;
         if progress.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.history != start.history) {
             return Err(CustodyError::OtherHistory.into());
         }
-        let offered: HashSet<_> = tables.iter().map(|definition| &definition.table.name).collect();
+        let offered: HashSet<_> = tables.iter().map(|definition| definition.table.name.clone()).collect();
+        let mut jobs =
+            plan(&self.site.route, tables, progress, self.target).into_iter().collect::<Result<Vec<_>, _>>()?;
+        // What a resync asked for must outlast a crash, table by table, before its own mark is forgotten.
+        if is_fresh && !progress.tables.is_empty() {
+            self.target.begin()?;
+            jobs.iter().try_for_each(|job| self.target.mark_for_reload(&job.definition.table))?;
+            self.target.commit()?;
+        }
         for dropped in
             progress.tables.iter().filter(|loaded| loaded.position.is_none() && !offered.contains(&loaded.table.name))
         {
             self.target.forget_table(&dropped.table.name)?;
         }
-        let mut jobs =
-            plan(&self.site.route, tables, progress, self.target).into_iter().collect::<Result<Vec<_>, _>>()?;
         let mut seen = HashSet::new();
         let needs = jobs.iter().flat_map(|job| &job.recipe).flat_map(|recipe| &recipe.needs);
         let needs: Vec<_> = needs.filter(|need| seen.insert(&need.exists)).cloned().collect();
@@ -156,7 +164,11 @@ impl Lane<'_> {
     fn load(&mut self, index: usize, job: &Job) -> Result<(), Fault> {
         let table = &job.definition.table;
         let _span = tracing::debug_span!("load", table = %table.name).entered();
-        self.fill(index, job).map_err(|fault| fault.table(&table.name))?;
+        self.fill(index, job).map_err(|fault| match job.recipe.is_some() && fault.details().column.is_some() {
+            // The table was rolled back with its rows, so there is nothing to alter.
+            true => fault.instead("create the target's table yourself, with a type that holds the value; `trailgate check --sql` prints it"),
+            false => fault,
+        }.table(&table.name))?;
         self.worker.status.update(|status| status.load[index].done = true);
         Ok(())
     }
@@ -175,7 +187,8 @@ impl Lane<'_> {
             self.copy_rows(index, table, slot, job.fill)?;
         }
         self.target.build(&recipe.after_rows).map_err(not_created)?;
-        self.target.commit()
+        failpoint("load.before_commit");
+        self.target.commit().inspect(|()| failpoint("load.after_commit"))
     }
 
     fn copy_rows(&mut self, index: usize, table: &Table, slot: Slot, fill: Fill) -> Result<(), Fault> {

@@ -41,6 +41,9 @@ fn fresh_start(site: &SourceSite, route: &Route) -> Result<Checkpoint, Fault> {
 
 fn catalog(site: &SourceSite, route: &Route, is_fresh: bool, cancel: &Cancel) -> Result<Catalog, Fault> {
     site.check_capturing()?;
+    // First, so that the notice of any table that is missing below comes after it.
+    let start =
+        if is_fresh { fresh_start(site, route)? } else { site.trail.standing().ok_or(TrailError::NotStarted)?.reached };
     let mut source = site.connect(cancel)?;
     let captured: HashSet<_> = source.refresh()?.into_iter().collect();
     let survey = source.survey()?;
@@ -50,11 +53,10 @@ fn catalog(site: &SourceSite, route: &Route, is_fresh: bool, cancel: &Cancel) ->
     }
     // One that was created since the refresh is not being logged yet, and will be announced when it is.
     tables.retain(|definition| captured.contains(&definition.table.name));
-    let start = match is_fresh {
-        true => route.selection.check_names(&survey.names).and_then(|()| fresh_start(site, route))?,
-        false => site.trail.standing().ok_or(TrailError::NotStarted)?.reached,
-    };
-    Ok(Catalog { start, tables })
+    if is_fresh {
+        route.selection.check_names(&survey.names)?;
+    }
+    Ok(Catalog { source_identity: source.identity()?, start, tables })
 }
 
 impl LoadServer {

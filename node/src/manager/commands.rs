@@ -78,6 +78,10 @@ impl Commands {
         self.release(actors).await.and(outcome)
     }
 
+    pub fn has_manager(&self) -> bool {
+        self.manager.connected()
+    }
+
     pub async fn halt_all(&self) -> Result<(), Fault> {
         self.hold(self.site.cluster.actors().into_iter().map(|(_, id)| id).collect(), false).await
     }
@@ -139,7 +143,9 @@ impl Commands {
         self.halt_all().await?;
         let site = self.site.clone();
         blocking(move || {
-            site.databases.iter().try_for_each(|(name, database)| database.teardown(&site.cluster_id, name))?;
+            site.databases
+                .iter()
+                .try_for_each(|(name, database)| database.teardown(&site.cluster_id, name).map(drop))?;
             site.sources.values().try_for_each(|source| source.trail.reset(None))?;
             for target in site.targets.values() {
                 target.applied.send_replace(None);

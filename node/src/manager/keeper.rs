@@ -7,6 +7,7 @@ use tracing::Instrument;
 use trailgate_config::TrailLimits;
 use trailgate_protocol::fault::Fault;
 use trailgate_trail::Trail;
+use trailgate_trail::failpoint::is_forced;
 
 const EVERY: Duration = Duration::from_secs(1);
 /// The source keeps its log until a segment is sealed, so this bounds how long that is.
@@ -30,6 +31,10 @@ pub(super) async fn run(site: Arc<Site>) {
         }
         last_fault = fault;
     }
+}
+
+fn seal_after() -> Duration {
+    if is_forced("seal_often") { Duration::ZERO } else { SEAL_AFTER }
 }
 
 fn is_over(trail: &Trail, limits: &TrailLimits) -> bool {
@@ -69,7 +74,7 @@ fn keep_source(source: &SourceSite) -> Result<(), Fault> {
             None => break,
         }
     }
-    trail.seal_if_older(SEAL_AFTER)?;
+    trail.seal_if_older(seal_after())?;
     Ok(trail.save_checkpoints()?)
 }
 
@@ -81,5 +86,5 @@ fn keep_target(target: &TargetSite) -> Result<(), Fault> {
         target.trail.purge(&applied, retain)?;
     }
     target.is_full.send_replace(is_over(&target.trail, &target.limits));
-    Ok(target.trail.seal_if_older(SEAL_AFTER)?)
+    Ok(target.trail.seal_if_older(seal_after())?)
 }

@@ -24,6 +24,7 @@ use tokio::sync::oneshot;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::link::RouteId;
 use trailgate_protocol::status::{ActorId, NodeStatus, State};
+use trailgate_trail::failpoint::failpoint;
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
@@ -211,6 +212,7 @@ impl Handler<Report> for Manager {
     type Result = MessageResult<Report>;
 
     fn handle(&mut self, _: Report, _: &mut Context<Self>) -> Self::Result {
+        failpoint("manager.report");
         let actors = self.children.iter().map(|(id, child)| (id.clone(), self.site.complete(id, child.status.get())));
         MessageResult(NodeStatus { version: env!("CARGO_PKG_VERSION").into(), actors: actors.collect() })
     }

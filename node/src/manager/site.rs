@@ -36,7 +36,7 @@ pub struct SourceSite {
     pub routes: Vec<String>,
     pub trail: Arc<Trail>,
     pub limits: TrailLimits,
-    /// While capture is running: where the source's log ended when it connected.
+    /// While capture is running: the furthest that the source's log is known to go.
     pub log_end: watch::Sender<Option<Position>>,
 }
 
@@ -47,6 +47,8 @@ pub struct TargetSite {
     pub route: Route,
     pub trail: Arc<Trail>,
     pub limits: TrailLimits,
+    /// How many routes end at this node, and so share its memory.
+    pub routes_here: usize,
     /// What the target has committed. `None` until the applier has lined the trail up with that.
     pub applied: watch::Sender<Option<Position>>,
     /// The trail is at its limit.
@@ -101,6 +103,7 @@ impl Site {
                     route: route.clone(),
                     trail: Trail::open(&data_dir.trail(&route.id.key()))?,
                     limits,
+                    routes_here: cluster.routes.iter().filter(|route| route.target_node == name).count(),
                     applied: watch::Sender::new(None),
                     is_full: watch::Sender::new(false),
                 };

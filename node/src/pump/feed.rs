@@ -12,8 +12,9 @@ use trailgate_protocol::custody::{Ack, Standing, Window};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::gate::Gate;
 use trailgate_protocol::link::Feed;
-use trailgate_protocol::position::{Checkpoint, Position};
+use trailgate_protocol::position::{Checkpoint, History, Position};
 use trailgate_protocol::status::State;
+use trailgate_trail::failpoint::failpoint;
 use trailgate_trail::{Reader, TrailError};
 
 const WINDOW_BYTES: usize = 16 << 20;
@@ -39,7 +40,7 @@ pub(super) async fn run(
     let window = watch::Sender::new(Window::new(WINDOW_BYTES));
     tokio::select! {
         outcome = send(route, site, status, reader, &window, &mut stream.sender) => outcome,
-        outcome = take_acknowledgements(route, site, &window, &mut stream.receiver) => outcome,
+        outcome = take_acknowledgements(route, site, status, &reached.history, &window, &mut stream.receiver) => outcome,
     }
 }
 
@@ -89,9 +90,10 @@ async fn send(
         };
         let batch = chosen_tables(route, batch).await?;
         let (header, bytes) = (batch.header(), batch.bytes().len());
-        window.send_modify(|window| window.sent(bytes));
+        window.send_modify(|window| window.sent(bytes, header.end.clone()));
         sender.data(batch.bytes().clone()).instrument(of_batch(tracing::debug_span!("send", bytes), header.id)).await?;
-        status.advance(State::Running, &header.history, header.end.as_ref(), header.changes.into());
+        failpoint("pump.after_send");
+        status.update(|status| status.changes += u64::from(header.changes));
     }
 }
 
@@ -107,17 +109,20 @@ async fn chosen_tables(route: &Route, batch: Batch) -> Result<Batch, Fault> {
 async fn take_acknowledgements(
     route: &Route,
     site: &SourceSite,
+    status: &Status,
+    history: &History,
     window: &watch::Sender<Window>,
     receiver: &mut Receiver,
 ) -> Result<(), Fault> {
     let (key, same_trail) = (route.id.key(), site.trail.writer());
     loop {
         let ack: Ack = receiver.receive().await?;
-        let mut outcome = Ok(());
-        window.send_modify(|window| outcome = window.handle(&ack));
-        outcome?;
+        let mut durable = Ok(None);
+        window.send_modify(|window| durable = window.handle(&ack));
+        status.advance(State::Running, history, durable?.as_ref(), 0);
         // A position of one history must not purge the trail of the next.
         same_trail.check()?;
         site.trail.set_checkpoint(&key, Some(ack.applied));
+        failpoint("pump.after_acknowledgement");
     }
 }

@@ -7,7 +7,9 @@
 //! Nothing may depend on the open segment, since sled does not always reopen after an abrupt stop.
 //! What it held is read again from upstream, which forgets only what is [`Trail::sealed`] or applied.
 
+mod disk;
 mod error;
+pub mod failpoint;
 mod manifest;
 mod reader;
 mod recovery;
@@ -16,6 +18,7 @@ mod trail;
 mod writer;
 
 pub use error::TrailError;
+pub use manifest::is_sealed;
 pub use reader::Reader;
 pub use trail::{Checkpoints, Trail};
 pub use writer::Writer;

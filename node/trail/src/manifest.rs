@@ -3,10 +3,10 @@
 //! It lets a long trail open without opening its segments. It is also how damage is noticed: sled
 //! treats a bad record as the end of its log, and would otherwise just appear to hold less.
 
-use crate::TrailError;
+use crate::{TrailError, disk};
 use serde::{Deserialize, Serialize};
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::fs;
+use std::io::ErrorKind;
 use std::path::Path;
 use std::time::SystemTime;
 use trailgate_protocol::batch::Header;
@@ -68,14 +68,14 @@ impl Manifest {
     pub fn write(&self, folder: &Path) -> Result<(), TrailError> {
         let (path, draft) = (folder.join(FILE_NAME), folder.join("manifest.new"));
         let bytes = encoding::seal(FORMAT_VERSION, &[&encoding::encode(self).map_err(TrailError::format(&path))?]);
-        File::create(&draft)
-            .and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_data()))
-            .and_then(|()| fs::rename(&draft, &path))
-            .map_err(TrailError::io(&path))?;
-        sync_folder(folder)
+        fs::write(&draft, bytes).map_err(TrailError::io(&draft))?;
+        disk::sync(&draft)?;
+        fs::rename(&draft, &path).map_err(TrailError::io(&path))?;
+        disk::sync(folder)
     }
 }
 
-pub(crate) fn sync_folder(folder: &Path) -> Result<(), TrailError> {
-    File::open(folder).and_then(|folder| folder.sync_all()).map_err(TrailError::io(folder))
+/// Whether the segment in `folder` is sealed, and so relied upon.
+pub fn is_sealed(folder: &Path) -> bool {
+    Manifest::read(folder).is_ok_and(|manifest| manifest.is_some_and(|manifest| manifest.sealed_at.is_some()))
 }

@@ -5,7 +5,7 @@
 //! synced here.
 
 use crate::manifest::FILE_NAME;
-use crate::{Checkpoints, TrailError};
+use crate::{Checkpoints, TrailError, disk};
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -110,17 +110,13 @@ impl Segment {
 
     pub fn sync(&self) -> Result<(), TrailError> {
         self.database.flush().map_err(TrailError::sled(&self.folder))?;
-        self.file.sync_data().map_err(TrailError::io(&self.folder))
+        disk::sync_file(&self.file, &self.folder.join("db"))
     }
 
     /// As [`Self::sync`], and also the small files without which sled would not open the database again.
     pub fn sync_all(&self) -> Result<(), TrailError> {
-        self.sync()?;
-        let sync_each = || {
-            fs::read_dir(&self.folder)?.try_for_each(|entry| File::open(entry?.path())?.sync_all())?;
-            fs::read_dir(self.folder.join("blobs"))?.try_for_each(|entry| File::open(entry?.path())?.sync_all())
-        };
-        sync_each().map_err(TrailError::io(&self.folder))
+        self.database.flush().map_err(TrailError::sled(&self.folder))?;
+        disk::sync_tree(&self.folder)
     }
 
     pub fn disk_bytes(&self) -> u64 {

@@ -1,9 +1,10 @@
 //! What a trail's writer, readers and keeper share.
 
-use crate::manifest::{Manifest, Tip, sync_folder};
+use crate::failpoint::failpoint;
+use crate::manifest::{Manifest, Tip};
 use crate::segment::{self, Segment};
 use crate::writer::OpenSegment;
-use crate::{TrailError, recovery};
+use crate::{TrailError, disk, recovery};
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
@@ -63,7 +64,7 @@ impl State {
 impl Trail {
     pub fn open(folder: &Path) -> Result<Arc<Self>, TrailError> {
         std::fs::create_dir_all(folder).map_err(TrailError::io(folder))?;
-        folder.ancestors().skip(1).take(2).filter(|above| above.is_dir()).try_for_each(sync_folder)?;
+        folder.ancestors().skip(1).take(2).filter(|above| above.is_dir()).try_for_each(disk::sync)?;
         let recovered = recovery::recover(folder)?;
         let state = State {
             sealed: recovered.sealed,
@@ -125,7 +126,7 @@ impl Trail {
         let mut folders: Vec<_> = entries.map_err(TrailError::io(&self.folder))?.iter().map(|e| e.path()).collect();
         folders.sort();
         folders.iter().filter(|path| path.is_dir()).try_for_each(|folder| segment::remove(folder))?;
-        sync_folder(&self.folder)?;
+        disk::sync(&self.folder)?;
         if let Some(start) = start {
             let tip = Tip { next: 0, boundary: 0, standing: Standing::at(start) };
             self.state.lock().current = Some((next_number, Manifest::empty(tip)));
@@ -190,6 +191,10 @@ impl Trail {
         };
         // Without the lock, a reader could make a segment again by opening it.
         let _no_opening = self.handles.lock();
-        spent.into_iter().try_for_each(|number| segment::remove(&segment::folder_of(&self.folder, number)))
+        for number in spent {
+            segment::remove(&segment::folder_of(&self.folder, number))?;
+            failpoint("trail.after_purge");
+        }
+        Ok(())
     }
 }

@@ -1,8 +1,9 @@
 //! Appending, syncing and sealing.
 
-use crate::manifest::{Manifest, sync_folder};
+use crate::failpoint::failpoint;
+use crate::manifest::Manifest;
 use crate::segment::{self, Segment};
-use crate::{Trail, TrailError};
+use crate::{Trail, TrailError, disk};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 use trailgate_protocol::batch::Batch;
@@ -91,12 +92,15 @@ impl Trail {
     fn seal(&self, open: &mut Option<OpenSegment>) -> Result<(), TrailError> {
         let (number, mut manifest) = self.state.lock().current.clone().ok_or(TrailError::NotStarted)?;
         self.write(open, |open| {
+            failpoint("trail.before_seal_sync");
             open.segment.sync_all()?;
+            failpoint("trail.after_seal_sync");
             manifest.sealed_at = Some(SystemTime::now());
             manifest.disk_bytes = open.segment.disk_bytes();
             manifest.write(open.segment.folder())
         })?;
         *open = None;
+        failpoint("trail.after_seal");
         // The next segment is made before this one can be purged, so that one always says where the trail ends.
         let next = Manifest::empty(manifest.end.clone());
         let created = self.create(number + 1, &next);
@@ -142,7 +146,7 @@ impl Trail {
         segment.put_checkpoints(&self.checkpoints())?;
         segment.sync_all()?;
         manifest.write(segment.folder())?;
-        sync_folder(&self.folder)?;
+        disk::sync(&self.folder)?;
         let mut handles = self.handles.lock();
         handles.retain(|_, handle| handle.strong_count() > 0);
         handles.insert(number, Arc::downgrade(&segment));

@@ -128,7 +128,7 @@ impl World {
 
     fn send(&mut self) {
         if let Some(batch) = self.source_trail.get(self.next_to_send).filter(|_| self.window.is_open()) {
-            self.window.sent(batch.bytes().len());
+            self.window.sent(batch.bytes().len(), None);
             self.in_flight.push_back(batch.clone());
             self.next_to_send += 1;
         }
@@ -234,7 +234,7 @@ fn a_collector_refuses_a_gap_a_stray_part_and_another_history() {
 #[test]
 fn the_window_closes_until_batches_are_acknowledged() {
     let (mut window, ack) = (Window::new(100), |durable| Ack { durable, applied: position(0) });
-    [60, 500].into_iter().for_each(|bytes| window.sent(bytes));
+    [60, 500].into_iter().for_each(|bytes| window.sent(bytes, None));
     window.handle(&ack(1)).unwrap();
     assert!(!window.is_open());
     window.handle(&ack(2)).unwrap();

@@ -20,7 +20,8 @@ pub(super) struct Relation {
     pub is_partitioned: bool,
     pub is_owned: bool,
     pub is_writable: bool,
-    pub owner: String,
+    /// Unless that is a superuser, whose role nobody should be told to grant.
+    owner: Option<String>,
     pub hides_rows: bool,
     /// It has a trigger or a rule that is meant to fire for replicated changes.
     pub reacts: bool,
@@ -66,6 +67,8 @@ pub(super) struct Leaf {
     estimated_rows: u64,
     /// As `pg_class.relreplident`.
     pub identity: String,
+    /// Changes when a partition is attached again, which may bring rows that were never logged.
+    attachment: String,
     identity_columns: Vec<String>,
 }
 
@@ -87,7 +90,8 @@ WITH keys AS NOT MATERIALIZED (
 SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS is_partitioned,
     pg_has_role(c.relowner, 'USAGE') AND has_schema_privilege(n.oid, 'USAGE') AS is_owned,
     (SELECT bool_and(has_table_privilege(c.oid, p)) FROM unnest('{SELECT,INSERT,UPDATE,DELETE,TRUNCATE}'::text[]) p) AS is_writable,
-    pg_get_userbyid(c.relowner) AS owner, row_security_active(c.oid) AS hides_rows,
+    (SELECT rolname FROM pg_roles WHERE oid = c.relowner AND NOT rolsuper) AS owner,
+    row_security_active(c.oid) AS hides_rows,
     EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R'))
         OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled IN ('A', 'R')) AS reacts,
     ARRAY(SELECT k.conrelid::int8 FROM pg_trigger g JOIN pg_constraint k ON k.oid = g.tgconstraint
@@ -103,15 +107,34 @@ SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS i
     ARRAY(SELECT json_build_object('oid', l.oid::int8, 'schema', s.nspname, 'name', l.relname,
               'is_logged', l.relkind = 'r' AND l.relpersistence = 'p', 'file', l.relfilenode::int8,
               'estimated_rows', greatest(l.reltuples, pg_stat_get_live_tuples(l.oid))::int8, 'identity', l.relreplident,
+              'attachment', attachment,
               'identity_columns', coalesce((SELECT names FROM keys WHERE indrelid = l.oid AND indimmediate
                   AND CASE l.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END), '{}'))
-          FROM (WITH RECURSIVE tree (oid) AS (SELECT c.oid UNION ALL
-                    SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid WHERE c.relkind = 'p')
-                SELECT oid FROM tree) tree
+          FROM (WITH RECURSIVE tree (oid, attachment) AS (SELECT c.oid, '' UNION ALL
+                    SELECT inhrelid, attachment || inhrelid || '@' || i.xmin FROM tree JOIN pg_inherits i ON inhparent = tree.oid
+                    WHERE c.relkind = 'p')
+                SELECT * FROM tree) tree
           JOIN pg_class l USING (oid) JOIN pg_namespace s ON s.oid = l.relnamespace
           WHERE l.relkind <> 'p' ORDER BY l.oid) AS leaves
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE c.oid = ANY ($1::oid[]) ORDER BY 2, 3";
+
+const FIRST_USER_OID: u32 = 16384;
+
+/// Renaming a label or altering a composite type changes the values in every row, and logs none.
+const TYPE_MARKS: &str = "
+WITH RECURSIVE used (oid) AS (
+    SELECT unnest($1::oid[])
+    UNION
+    SELECT part FROM used JOIN pg_type t USING (oid), LATERAL (
+        SELECT t.typelem UNION ALL SELECT t.typbasetype
+        UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0
+        UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) parts (part))
+SELECT format('the label %L of the type %s was renamed', enumlabel, enumtypid::regtype), e.oid::text
+FROM used JOIN pg_enum e ON enumtypid = used.oid
+UNION ALL
+SELECT format('the fields of the type %s changed', t.oid::regtype), string_agg(attnum::text, ',' ORDER BY attnum)
+FROM used JOIN pg_type t USING (oid) JOIN pg_attribute ON attrelid = typrelid AND attnum > 0 AND NOT attisdropped GROUP BY t.oid";
 
 pub(super) fn oid_array(oids: impl IntoIterator<Item = u32>) -> String {
     format!("{{{}}}", join(oids, ",", |oid| oid.to_string()))
@@ -172,7 +195,11 @@ impl Relation {
         let (cause, remedy) = if self.leaves.iter().any(|leaf| !leaf.is_logged) {
             ("it is unlogged, or has an unlogged or foreign partition", "run ALTER TABLE ... SET LOGGED, or ".into())
         } else if !self.is_owned {
-            ("the role does not own it", format!("run GRANT {} TO {role}, or ", quote(&self.owner)))
+            let statement = match &self.owner {
+                Some(owner) => format!("GRANT {} TO {role}", quote(owner)),
+                None => format!("ALTER TABLE {} OWNER TO {role}", qualified(&self.schema, &self.name)),
+            };
+            ("the role does not own it", format!("run {statement}, or "))
         } else if self.hides_rows {
             ("row-level security would hide rows", format!("run ALTER ROLE {role} BYPASSRLS, or "))
         } else if self.logged_columns(connection.version).next().is_none() {
@@ -234,12 +261,15 @@ impl Relation {
         let marks = [
             ("another table took its name", self.oid.to_string()),
             ("a column was dropped or added", join(&self.columns, ",", |column| column.number.to_string())),
-            (
-                "its partitions changed",
-                oid_array(self.leaves.iter().filter(|_| self.is_partitioned).map(|leaf| leaf.oid)),
-            ),
+            ("its partitions changed", join(&self.leaves, ",", |leaf| leaf.attachment.clone())),
         ];
         entry.marks = marks.into_iter().map(|(words, value)| (words.into(), value)).collect();
+        let own_types: Vec<u32> =
+            self.columns.iter().map(|column| column.type_oid).filter(|oid| *oid >= FIRST_USER_OID).collect();
+        if !own_types.is_empty() {
+            let (marks, _) = connection.execute(TYPE_MARKS, &[&oid_array(own_types)])?;
+            entry.marks.extend(marks.into_iter().filter_map(|mark| mark.first()?.clone().zip(mark.get(1)?.clone())));
+        }
         entry.rewrite_signs = [self.files(), join(&self.columns, ",", |column| column.version.clone())];
         Ok(entry)
     }

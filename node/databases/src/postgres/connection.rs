@@ -155,6 +155,16 @@ impl Connection {
         rows.into_iter().flatten().flatten().map(parse).collect()
     }
 
+    /// The start time tells a server from a copy of its files.
+    pub fn identity(&mut self) -> PgResult<String> {
+        Ok(self
+            .value(
+                "SELECT concat_ws(' ', pg_postmaster_start_time(), current_setting('port'), current_database())",
+                &[],
+            )?
+            .unwrap_or_default())
+    }
+
     /// Runs `body` in a transaction, during which no other Trailgate changes this database's set-up.
     pub fn exclusively<T>(&mut self, body: impl FnOnce(&mut Self) -> PgResult<T>) -> PgResult<T> {
         let outcome =

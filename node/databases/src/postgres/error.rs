@@ -29,6 +29,20 @@ impl PgError {
         Self::Io(io::Error::new(io::ErrorKind::InvalidData, format!("the server sent {what}")))
     }
 
+    /// For work on objects that were listed a moment ago, and that the application may have dropped since.
+    pub fn or_dropped(self) -> Self {
+        match self {
+            Self::Server(error)
+                if ["42P01", "3F000", "42704", "42703", "42710", "XX000"].contains(&error.code.as_str()) =>
+            {
+                Fault::transient("the source's tables changed while they were being looked at")
+                    .cause(error.message)
+                    .into()
+            }
+            other => other,
+        }
+    }
+
     pub fn has_code(&self, code: &str) -> bool {
         matches!(self, Self::Server(error) if error.code == code)
     }

@@ -60,7 +60,7 @@ impl Database for Postgres {
         Ok(Box::new(target::PostgresTarget::connect(&self.0, scope, cancel)?))
     }
 
-    fn teardown(&self, cluster: &str, name: &str) -> Result<(), Fault> {
+    fn teardown(&self, cluster: &str, name: &str) -> Result<bool, Fault> {
         Ok(teardown::run(&self.0, cluster, name)?)
     }
 }

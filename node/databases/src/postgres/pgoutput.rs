@@ -101,18 +101,23 @@ struct Root {
     leaves: usize,
 }
 
+/// The table that `$1` was part of at the position `$3`, or else `$1` itself, as the catalogue has it today.
 const ROOT: &str = "
 SELECT r.oid::int8, nspname AS schema, r.relname AS name,
        ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = r.oid AND attnum > 0 ORDER BY attnum) AS columns,
        (WITH RECURSIVE tree (oid) AS (SELECT r.oid UNION ALL SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid)
         SELECT count(*) FROM tree JOIN pg_class USING (oid) WHERE relkind <> 'p') AS leaves
-FROM pg_class r JOIN pg_namespace n ON n.oid = r.relnamespace WHERE r.oid = pg_partition_root($1::oid)";
+FROM pg_class r JOIN pg_namespace n ON n.oid = r.relnamespace
+WHERE r.oid = coalesce((SELECT root FROM trailgate.partitions WHERE (leaf, capture) = ($1, $2) AND left_at >= $3 ORDER BY left_at LIMIT 1),
+                       pg_partition_root($1::oid), $1::oid)";
 
 pub(super) struct Decoder<'a> {
     pub setup: Setup<'a>,
     types: Types,
     relations: HashMap<u32, Relation>,
     pub in_transaction: bool,
+    /// Where the latest transaction lies.
+    at: Lsn,
     /// Of the latest transaction, on the server's own scale.
     pub commit_micros: i64,
     /// Kept only for its allocation.
@@ -128,7 +133,7 @@ fn recycle<'b>(mut cells: Vec<Cell<'_>>) -> Vec<Cell<'b>> {
 impl<'a> Decoder<'a> {
     pub fn new(setup: Setup<'a>) -> Self {
         let (types, relations, spare_cells) = Default::default();
-        Self { setup, types, relations, in_transaction: false, commit_micros: 0, spare_cells }
+        Self { setup, types, relations, in_transaction: false, at: Lsn::default(), commit_micros: 0, spare_cells }
     }
 
     /// The server has sent all that was committed before `lsn`.
@@ -144,10 +149,10 @@ impl<'a> Decoder<'a> {
         match fields.byte()? {
             b'B' => {
                 // Just inside the commit record: after every earlier boundary, and before this one's.
-                let at = Lsn(fields.u64()?.saturating_add(1));
+                self.at = Lsn(fields.u64()?.saturating_add(1));
                 (self.commit_micros, self.in_transaction) = (fields.u64()? as i64, true);
                 let unix_micros = self.commit_micros.saturating_add(EPOCH_UNIX_MICROS);
-                Ok(at.with_text(|position| cutter.at(position, unix_micros, Path::default()))?)
+                Ok(self.at.with_text(|position| cutter.at(position, unix_micros, Path::default()))?)
             }
             b'C' => {
                 let (_flags, _start, end) = (fields.byte()?, fields.u64()?, Lsn(fields.u64()?));
@@ -216,7 +221,15 @@ impl<'a> Decoder<'a> {
 
     fn relation(&mut self, mut fields: Fields<'_>, cutter: &mut Cutter) -> PgResult<()> {
         let (oid, schema, name, identity) = (fields.u32()?, fields.name()?, fields.name()?, fields.byte()?);
-        let root: Option<Root> = self.setup.connection.structs(ROOT, &[&oid.to_string()])?.pop();
+        let mut root: Option<Root> =
+            self.setup.connection.structs(ROOT, &[&oid.to_string(), self.setup.name, &self.at.to_string()])?.pop();
+        if let Some(today) = root.take_if(|root| root.oid == oid).map(|own| table_name(&own.schema, &own.name))
+            && today != table_name(&schema, &name)
+        {
+            // If the table had today's name before as well, no look at the catalogue would ever show this.
+            let table = cutter.describe(Table::named(today));
+            cutter.event(&Record::TableChanged { table, how: "it was written to under another name" })?;
+        }
         let name =
             root.as_ref().map_or_else(|| table_name(&schema, &name), |root| table_name(&root.schema, &root.name));
         if name.schema == OWN_SCHEMA || !(self.setup.scope.wants)(&name) {

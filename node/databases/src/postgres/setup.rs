@@ -6,7 +6,7 @@
 
 use super::catalog::{self, Relation};
 use super::connection::Connection;
-use super::error::PgResult;
+use super::error::{PgError, PgResult};
 use super::types::Types;
 use super::{Lsn, qualified};
 use crate::drift::{self, Capturing, Entry, Notice};
@@ -16,12 +16,25 @@ use crate::{Origin, SourceScope};
 use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
 use std::collections::BTreeMap;
+use std::time::Duration;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::position::History;
 use trailgate_protocol::schema::TableName;
 
 /// Above `deadlock_timeout`, which is when autovacuum gives way to a waiting lock.
 const LOCK_TIMEOUT: &str = "SET lock_timeout = '1500ms'";
+
+/// While a request for an exclusive lock waits, so does the application. So it waits little, and seldom.
+const EXCLUSIVE_LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '100ms'";
+const PAUSE_AFTER_LOCK_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The catalogue forgets whose partition a table was, while its rows may still be in the log.
+const RECORD_PARTITIONS: &str = "
+WITH present AS (SELECT relid::oid AS leaf, root FROM unnest($2::oid[]) root, pg_partition_tree(root) WHERE isleaf),
+gone AS (UPDATE trailgate.partitions SET left_at = pg_current_wal_insert_lsn()
+         WHERE capture = $1 AND left_at IS NULL AND (leaf, root) NOT IN (TABLE present))
+INSERT INTO trailgate.partitions AS known SELECT $1, * FROM present
+ON CONFLICT (capture, leaf, root) DO UPDATE SET left_at = NULL WHERE known.left_at IS NOT NULL";
 
 pub(super) const CREATE_SCHEMA: &str =
     "DO $$ BEGIN IF to_regnamespace('trailgate') IS NULL THEN CREATE SCHEMA trailgate; END IF; END $$";
@@ -31,6 +44,8 @@ const CREATE_TABLES: &[&str] = &[
     "CREATE TABLE IF NOT EXISTS trailgate.captures (name text PRIMARY KEY, format int NOT NULL DEFAULT 1, history text)",
     "CREATE TABLE IF NOT EXISTS trailgate.captured_tables (capture text, schema_name text, table_name text, \
      entry text NOT NULL, PRIMARY KEY (capture, schema_name, table_name))",
+    "CREATE TABLE IF NOT EXISTS trailgate.partitions (capture text, leaf oid, root oid, left_at pg_lsn, \
+     PRIMARY KEY (capture, leaf, root))",
     "CREATE TABLE IF NOT EXISTS trailgate.replica_identities (table_oid oid PRIMARY KEY, original text NOT NULL)",
     "CREATE TABLE IF NOT EXISTS trailgate.notices (capture text NOT NULL, schema_name text, table_name text, change text, \
      id uuid PRIMARY KEY DEFAULT gen_random_uuid())",
@@ -182,7 +197,11 @@ impl Setup<'_> {
             self.connection.execute(record, &[&new_history().0, self.name])?;
         } else {
             self.confirmed()?;
-            self.refresh()?;
+            // A table that cannot be locked just now must not hold up the log of all the others.
+            match self.refresh().map_err(Fault::from) {
+                Err(fault) if !fault.is_transient() => return Err(fault.into()),
+                _ => {}
+            }
         }
         let newest = self.connection.value("SELECT pg_current_wal_insert_lsn()", &[])?.unwrap_or_default();
         Ok(Origin {
@@ -210,24 +229,37 @@ impl Setup<'_> {
     /// Brings identities, the publication and the record of tables in line with the catalogue.
     pub fn refresh(&mut self) -> PgResult<Vec<TableName>> {
         self.connection.run(LOCK_TIMEOUT)?;
-        loop {
-            // An identity takes an exclusive lock, so each is set in a brief transaction of its own.
-            match self.exclusively(|setup| setup.reconcile())? {
-                Ok(captured) => return Ok(captured),
-                Err(identities) => identities.iter().try_for_each(|sql| self.connection.run(sql).map(drop))?,
+        let relations = self.wanted().map_err(PgError::or_dropped)?.1;
+        let mut refusal = None;
+        // An identity takes an exclusive lock, so each is set in a brief transaction of its own.
+        for sql in self.identity_sql(&self.capturable(&relations)) {
+            match self.connection.run(&format!("{EXCLUSIVE_LOCK_TIMEOUT}; {sql}")) {
+                Err(error) if error.has_code("55P03") => {
+                    refusal = Some(
+                        Fault::transient("a table is in use, so its replica identity cannot be set yet").cause(sql),
+                    );
+                    self.connection.wire.cancel.pause(PAUSE_AFTER_LOCK_TIMEOUT);
+                }
+                outcome => drop(outcome.map_err(PgError::or_dropped)?),
             }
         }
+        let captured = self.exclusively(|setup| setup.reconcile()).map_err(PgError::or_dropped)?;
+        let not_yet =
+            || refusal.unwrap_or_else(|| Fault::transient("a new table's replica identity is not set yet")).into();
+        captured.ok_or_else(not_yet)
     }
 
-    /// The captured tables, or else the identities that must be set first.
-    fn reconcile(&mut self) -> PgResult<Result<Vec<TableName>, Vec<String>>> {
+    /// The captured tables, unless one that is wanted has to wait for its identity.
+    fn reconcile(&mut self) -> PgResult<Option<Vec<TableName>>> {
         let Some(published) = self.published()? else { return Err(set_up_is_gone().into()) };
-        let (relations, mut types) = (self.wanted()?.1, Types::default());
+        let (mut relations, mut types) = (self.wanted()?.1, Types::default());
+        let lacks_identity =
+            |table: &Relation| table.refusal(self.connection).is_none() && !self.identity_sql(&[table]).is_empty();
+        let is_complete = !relations.iter().any(lacks_identity);
+        relations.retain(|table| published.contains_key(&table.oid) || !lacks_identity(table));
         let capturable = self.capturable(&relations);
-        let identities = self.identity_sql(&capturable);
-        if !identities.is_empty() {
-            return Ok(Err(identities));
-        }
+        let roots = catalog::oid_array(capturable.iter().filter(|table| table.is_partitioned).map(|table| table.oid));
+        self.connection.execute(RECORD_PARTITIONS, &[self.name, &roots])?;
         self.publication_sql(&capturable, &published).iter().try_for_each(|sql| self.connection.run(sql).map(drop))?;
 
         let (rows, _) =
@@ -243,7 +275,7 @@ impl Setup<'_> {
         for drift in drift::compare(recorded.collect::<Result<_, _>>()?, present, &*self.scope.wants) {
             self.record(drift)?;
         }
-        Ok(Ok(captured))
+        Ok(is_complete.then_some(captured))
     }
 
     fn record(&mut self, drift: drift::Drift) -> PgResult<()> {

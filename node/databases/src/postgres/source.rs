@@ -2,7 +2,7 @@
 
 use super::connection::{Connection, Purpose};
 use super::endpoint::Endpoint;
-use super::error::PgResult;
+use super::error::{PgError, PgResult};
 use super::setup::Setup;
 use super::types::Types;
 use super::{Lsn, capture_name, log, recipe, snapshot};
@@ -21,6 +21,7 @@ SELECT concat_ws(' ', (SELECT sum(hashtext(xmin::text || oid)) FROM pg_class WHE
     (SELECT sum(hashtext(a.xmin::text || attrelid)) FROM pg_attribute a JOIN pg_class c ON c.oid = attrelid
      WHERE attrelid >= 16384 AND relpersistence <> 't'),
     (SELECT sum(hashtext(xmin::text)) FROM pg_index), (SELECT sum(hashtext(xmin::text)) FROM pg_namespace),
+    (SELECT sum(hashtext(xmin::text)) FROM pg_enum), (SELECT sum(hashtext(xmin::text)) FROM pg_inherits),
     (SELECT sum(hashtext(xmin::text)) FROM pg_publication), (SELECT sum(hashtext(xmin::text)) FROM pg_publication_rel))";
 
 pub(super) struct PostgresSource {
@@ -103,10 +104,15 @@ impl Source for PostgresSource {
         Ok(Findings { problems, sql: self.setup().sql()? })
     }
 
+    fn identity(&mut self) -> Result<String, Fault> {
+        Ok(self.connection.identity()?)
+    }
+
     fn survey(&mut self) -> Result<Survey, Fault> {
-        let (names, relations) = self.setup().wanted()?;
+        let (names, relations) = self.setup().wanted().map_err(PgError::or_dropped)?;
         let (mut survey, mut types) = (Survey { names, ..Survey::default() }, Types::default());
-        let mut recipes = recipe::recipes(&mut self.connection, relations.iter().map(|table| table.oid))?;
+        let mut recipes = recipe::recipes(&mut self.connection, relations.iter().map(|table| table.oid))
+            .map_err(PgError::or_dropped)?;
         for relation in relations {
             match (relation.refusal(&self.connection), recipes.remove(&relation.oid)) {
                 (Some(fault), _) => survey.refused.push((relation.table_name(), fault)),

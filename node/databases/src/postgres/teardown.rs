@@ -18,7 +18,7 @@ WITH unpublished AS (
 SELECT format('ALTER TABLE %s REPLICA IDENTITY %s', oid::regclass, CASE original WHEN 'NOTHING' THEN original ELSE 'DEFAULT' END)
 FROM unpublished JOIN pg_class ON oid = table_oid WHERE relreplident = 'f'";
 
-pub(super) fn run(endpoint: &Arc<Endpoint>, cluster: &str, database: &str) -> PgResult<()> {
+pub(super) fn run(endpoint: &Arc<Endpoint>, cluster: &str, database: &str) -> PgResult<bool> {
     let mut connection = Connection::open(endpoint, Purpose::Queries, &Cancel::default())?;
     let name = capture_name(cluster, database);
     let scope = SourceScope { cluster: cluster.into(), database: database.into(), wants: Arc::new(|_| false) };
@@ -28,20 +28,22 @@ pub(super) fn run(endpoint: &Arc<Endpoint>, cluster: &str, database: &str) -> Pg
         let has = |connection: &mut Connection, table: &str| {
             connection.is_true("SELECT to_regclass('trailgate.' || $1) IS NOT NULL", &[table])
         };
+        let mut found = 0;
         connection.run(&format!("DROP PUBLICATION IF EXISTS {name}"))?;
         if has(connection, "captures")? {
             for sql in connection.run(RESTORE_IDENTITIES)?.iter().flatten().flatten() {
                 connection.run(sql)?;
             }
             connection.execute("DELETE FROM trailgate.captured_tables WHERE capture = $1", &[&name])?;
-            connection.execute("DELETE FROM trailgate.captures WHERE name = $1", &[&name])?;
+            connection.execute("DELETE FROM trailgate.partitions WHERE capture = $1", &[&name])?;
+            found += connection.execute("DELETE FROM trailgate.captures WHERE name = $1", &[&name])?.1;
             if !connection.is_true("SELECT EXISTS (SELECT FROM trailgate.captures)", &[])? {
-                connection.run("DROP TABLE trailgate.captures, trailgate.captured_tables, trailgate.replica_identities, trailgate.notices")?;
+                connection.run("DROP TABLE trailgate.captures, trailgate.captured_tables, trailgate.partitions, trailgate.replica_identities, trailgate.notices")?;
             }
         }
         if has(connection, "checkpoints")? {
             connection.execute("DELETE FROM trailgate.loaded_tables WHERE cluster = $1", &[cluster])?;
-            connection.execute("DELETE FROM trailgate.checkpoints WHERE cluster = $1", &[cluster])?;
+            found += connection.execute("DELETE FROM trailgate.checkpoints WHERE cluster = $1", &[cluster])?.1;
             let in_use = "SELECT EXISTS (SELECT FROM trailgate.checkpoints) OR EXISTS (SELECT FROM trailgate.loaded_tables)";
             if !connection.is_true(in_use, &[])? {
                 connection.run("DROP TABLE trailgate.checkpoints, trailgate.loaded_tables")?;
@@ -52,6 +54,6 @@ pub(super) fn run(endpoint: &Arc<Endpoint>, cluster: &str, database: &str) -> Pg
         if connection.is_true(is_empty, &[])? {
             connection.run("DROP SCHEMA IF EXISTS trailgate")?;
         }
-        Ok(())
+        Ok(found > 0)
     })
 }

@@ -27,7 +27,7 @@ pub(super) struct Attribute {
     pub column: Column,
     pub affinity: Affinity,
     pub not_null: bool,
-    pub has_default: bool,
+    pub default: Option<String>,
     pub is_generated: bool,
     /// An INTEGER PRIMARY KEY, which turns NULL into a new number.
     pub is_rowid: bool,
@@ -79,7 +79,7 @@ pub(super) fn describe(file: &File, listed: Listed) -> SqliteResult<Relation> {
         return Ok(relation);
     }
     let name = [&relation.name];
-    let sql = "SELECT name, type, \"notnull\", dflt_value IS NOT NULL, hidden > 1 FROM pragma_table_xinfo(?1, 'main') ORDER BY cid";
+    let sql = "SELECT name, type, \"notnull\", dflt_value, hidden > 1 FROM pragma_table_xinfo(?1, 'main') ORDER BY cid";
     relation.columns = file.rows(sql, name, |row| {
         let native_type = row.get::<_, String>(1)?.to_uppercase();
         let (kind, affinity) = classify(&native_type, is_strict);
@@ -88,7 +88,7 @@ pub(super) fn describe(file: &File, listed: Listed) -> SqliteResult<Relation> {
             column,
             affinity,
             not_null: row.get(2)?,
-            has_default: row.get(3)?,
+            default: row.get(3)?,
             is_generated: row.get(4)?,
             is_rowid: false,
         })

@@ -60,6 +60,12 @@ impl From<SqliteError> for Fault {
     }
 }
 
+/// Empty for a file that is not there. Two hosts may well number a file alike, so the boot is part of it.
+pub(super) fn identity(path: &Path) -> String {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    std::fs::metadata(path).map(|file| format!("{} {} {}", boot.trim(), file.dev(), file.ino())).unwrap_or_default()
+}
+
 /// An open database file.
 pub(super) struct File {
     pub sql: Connection,
@@ -71,9 +77,7 @@ impl File {
     pub fn open(path: &Path) -> SqliteResult<Self> {
         if !path.is_file() {
             let what = format!("there is no SQLite file at {}", path.display());
-            return Err(Fault::definite(what)
-                .remedy("correct the URL; a relative path starts at the cluster file's folder")
-                .into());
+            return Err(Fault::definite(what).remedy("correct the path in the URL").into());
         }
         Self::open_with(path, OpenFlags::empty())
     }

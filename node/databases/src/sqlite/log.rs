@@ -124,8 +124,9 @@ impl Log<'_> {
         let mut rows = changes.query([from])?;
         while let Some(row) = rows.next()? {
             let id: i64 = row.get(ID)?;
+            // Any change may have ended a transaction in an earlier reading, so each is stamped in its turn.
+            self.stamp(id, row.get(AT)?)?;
             if row.get::<_, Option<i64>>(PRECEDES)?.is_none_or(|precedes| precedes <= from) {
-                self.stamp(id, row.get(AT)?)?;
                 if overtaking == Some(id) {
                     self.put_overtaken(id)?;
                 }

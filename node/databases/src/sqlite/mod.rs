@@ -6,8 +6,8 @@
 mod catalog;
 mod connection;
 mod create;
-mod index_sql;
 mod log;
+mod schema_sql;
 mod setup;
 mod snapshot;
 mod source;
@@ -54,7 +54,7 @@ impl Database for Sqlite {
         Ok(Box::new(target::SqliteTarget::open(&self.0, scope)?))
     }
 
-    fn teardown(&self, cluster: &str, _: &str) -> Result<(), Fault> {
+    fn teardown(&self, cluster: &str, _: &str) -> Result<bool, Fault> {
         Ok(teardown::run(&self.0, cluster)?)
     }
 }

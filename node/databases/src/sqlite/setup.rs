@@ -2,12 +2,13 @@
 
 use super::catalog::{self, Relation};
 use super::connection::{File, SqliteResult};
+use super::schema_sql::may_cut_short;
 use super::triggers::{EVENTS, Triggers, trigger_name};
-use super::{position, table_name};
+use super::{OWN_PREFIX, position, table_name};
 use crate::drift::{self, Capturing, Entry, Notice};
 use crate::source::{new_history, set_up_is_gone};
 use crate::{Origin, SourceScope};
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use trailgate_protocol::position::History;
 use trailgate_protocol::schema::{Table, TableName};
 
@@ -86,14 +87,31 @@ impl Setup {
         let (numbers, entries): (BTreeMap<_, _>, BTreeMap<_, _>) = current
             .map(|(number, _, entry)| ((entry.table.name.clone(), number), (entry.table.name.clone(), entry)))
             .unzip();
-        let sql = "SELECT name, tbl_name FROM sqlite_schema WHERE type = 'trigger'";
-        let triggers: HashSet<(String, String)> =
-            self.file.rows(sql, [], |row| Ok((row.get(0)?, row.get(1)?)))?.into_iter().collect();
+        let sql = "SELECT name, tbl_name, sql FROM sqlite_schema WHERE type = 'trigger' ORDER BY rowid";
+        let mut triggers: HashMap<String, Vec<(String, String)>> = HashMap::new();
+        for (name, table, sql) in
+            self.file.rows(sql, [], |row| Ok((row.get(0)?, row.get::<_, String>(1)?, row.get(2)?)))?
+        {
+            triggers.entry(table.to_lowercase()).or_default().push((name, sql));
+        }
         let present = relations.iter().map(|relation| {
-            let has_trigger =
-                |number: i64, event| triggers.contains(&(trigger_name(prefix, number, event), relation.name.clone()));
-            let number = numbers.get(&table_name(&relation.name));
-            (relation.entry(), number.is_some_and(|&number| EVENTS.iter().all(|event| has_trigger(number, event))))
+            let (mut entry, all) =
+                (relation.entry(), triggers.get(&relation.name.to_lowercase()).map_or(&[][..], Vec::as_slice));
+            let place = |number: i64, event: &str| {
+                all.iter().position(|(name, _)| *name == trigger_name(prefix, number, event))
+            };
+            let ours = numbers
+                .get(&entry.table.name)
+                .and_then(|&number| EVENTS.iter().map(|event| place(number, event)).min()?);
+            // The newest trigger fires first. One of the application's can keep ours from firing at all, so
+            // ours are made anew after it, and the time in between is not trusted if it may have.
+            let newer: Vec<_> =
+                all[ours.unwrap_or(all.len())..].iter().filter(|(name, _)| !name.starts_with(OWN_PREFIX)).collect();
+            if let Some(recorded) = entries.get(&entry.table.name) {
+                entry.rewrite_signs[0] =
+                    if newer.is_empty() { recorded.rewrite_signs[0].clone() } else { next_number.to_string() };
+            }
+            (entry, ours.is_some() && !newer.iter().any(|(_, sql)| may_cut_short(sql)))
         });
         let present: Vec<(Entry, bool)> = present.collect();
         let captured = present.iter().map(|(entry, _)| entry).filter(|entry| entry.capturing == Capturing::Yes);

@@ -1,6 +1,6 @@
 //! SQLite as a source.
 
-use super::connection::{File, SqliteResult};
+use super::connection::{File, SqliteResult, identity};
 use super::setup::Setup;
 use super::snapshot::SqliteSnapshot;
 use super::{cluster_prefix, log, position, table_name};
@@ -33,6 +33,10 @@ impl SqliteSource {
 impl Source for SqliteSource {
     fn check(&mut self) -> Result<Findings, Fault> {
         Ok(Findings { problems: self.setup.file.check_writable().err().into_iter().collect(), sql: self.setup.sql()? })
+    }
+
+    fn identity(&mut self) -> Result<String, Fault> {
+        Ok(identity(&self.setup.file.path))
     }
 
     fn survey(&mut self) -> Result<Survey, Fault> {

@@ -1,7 +1,7 @@
 //! SQLite as a target.
 
 use super::catalog::{self, Relation};
-use super::connection::{File, SqliteError, SqliteResult};
+use super::connection::{File, SqliteError, SqliteResult, identity};
 use super::create::{self, name_for};
 use super::write::{BoundTable, Writing};
 use super::{ENGINE, OWN_PREFIX, cluster_prefix};
@@ -70,7 +70,7 @@ impl SqliteTarget {
             let columns = relation.columns.iter().map(|attribute| TargetColumn {
                 column: attribute.column.clone(),
                 generated: attribute.is_generated,
-                required: attribute.not_null && !attribute.has_default && !attribute.is_rowid,
+                required: attribute.not_null && attribute.default.is_none() && !attribute.is_rowid,
                 engine: Writing { affinity: attribute.affinity, is_rowid: attribute.is_rowid },
             });
             let columns = columns.collect();
@@ -145,6 +145,10 @@ impl Target for SqliteTarget {
             self.file = Some(File::create(&self.path).and_then(for_writing)?);
         }
         self.build(&findings.sql)
+    }
+
+    fn identity(&mut self) -> Result<String, Fault> {
+        Ok(identity(&self.path))
     }
 
     fn load_lanes(&self) -> usize {

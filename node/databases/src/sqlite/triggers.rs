@@ -14,7 +14,7 @@
 
 use super::catalog::{Index, Relation};
 use super::connection::{File, SqliteResult};
-use super::index_sql;
+use super::schema_sql;
 use super::types::Affinity;
 use crate::sql::{join, quote};
 
@@ -36,6 +36,14 @@ pub(super) struct Triggers<'a> {
 /// A row value that compares byte for byte.
 fn exact(values: impl IntoIterator<Item = String>) -> String {
     format!("({})", join(values, ", ", |value| value + " COLLATE BINARY"))
+}
+
+fn is_bare_word(text: &str) -> bool {
+    let is_keyword = ["NULL", "TRUE", "FALSE", "CURRENT_TIME", "CURRENT_DATE", "CURRENT_TIMESTAMP"]
+        .contains(&text.to_uppercase().as_str());
+    !is_keyword
+        && !text.starts_with(|c: char| c.is_ascii_digit())
+        && text.chars().all(|c| c.is_alphanumeric() || "_$".contains(c))
 }
 
 /// The change table's columns for the `old` or `new` image.
@@ -131,17 +139,30 @@ impl Triggers<'_> {
         )
     }
 
+    /// What a column will hold, as seen from a BEFORE trigger: REPLACE turns a forbidden NULL into the default.
+    fn incoming(&self, column: usize) -> String {
+        let (attribute, new) = (&self.relation.columns[column], self.of("NEW", [column]).concat());
+        match attribute.default.as_deref().filter(|_| attribute.not_null) {
+            // A bare word is a string in a default, and would be a column's name here.
+            Some(word) if word.starts_with(['"', '[', '`']) || is_bare_word(word) => {
+                format!("coalesce({new}, '{}')", word.trim_matches(['"', '[', ']', '`']).replace('\'', "''"))
+            }
+            Some(default) => format!("coalesce({new}, ({default}\n))"),
+            None => new,
+        }
+    }
+
     /// A condition on the table's rows that holds for any that `NEW` may clash with in `index`.
     fn clash(&self, file: &File, index: &Index) -> SqliteResult<String> {
-        let (expressions, condition) = index_sql::split(&index.sql(file)?);
+        let (expressions, condition) = schema_sql::split(&index.sql(file)?);
         let terms = index.terms.iter().enumerate().map(|(nth, (column, collation))| {
             let (term, value) = match column {
-                Some(column) => {
-                    (quote(&self.relation.columns[*column].column.name), self.of("NEW", [*column]).concat())
-                }
+                Some(column) => (quote(&self.relation.columns[*column].column.name), self.incoming(*column)),
                 None => {
                     let expression = expressions.get(nth).cloned().unwrap_or_default();
-                    let new = join(&self.relation.columns, ", ", |a| format!("NEW.{0} AS {0}", quote(&a.column.name)));
+                    let new = join(self.all(), ", ", |at| {
+                        format!("{} AS {}", self.incoming(at), quote(&self.relation.columns[at].column.name))
+                    });
                     (format!("({expression})"), format!("(SELECT {expression} FROM (SELECT {new}))"))
                 }
             };

@@ -1,4 +1,4 @@
-//! Splits `CREATE INDEX` text, which is the only place where SQLite keeps an index's expressions.
+//! Reads the text of `CREATE INDEX` and `CREATE TRIGGER`, for what no pragma tells.
 
 /// The statement's tokens, with each comment turned into a space.
 fn tokens(mut sql: &str) -> impl Iterator<Item = &str> {
@@ -22,6 +22,13 @@ fn tokens(mut sql: &str) -> impl Iterator<Item = &str> {
         sql = rest;
         Some(if is_comment { " " } else { token })
     })
+}
+
+/// Whether a trigger may end its statement and yet keep the row's change, before later triggers have fired.
+pub(super) fn may_cut_short(trigger: &str) -> bool {
+    let words: Vec<String> = tokens(trigger).filter(|token| !token.trim().is_empty()).map(str::to_uppercase).collect();
+    words.iter().any(|word| word == "AFTER")
+        && words.windows(2).any(|pair| pair[1] == "FAIL" || pair == ["(", "IGNORE"])
 }
 
 /// The indexed expressions without their sort orders, and the condition of a partial index.

@@ -1,0 +1,59 @@
+//! What a disk can do to a trail. The node must be down.
+
+use anyhow::{Context, Result};
+use std::fs;
+use std::path::{Path, PathBuf};
+use trailgate_trail::failpoint::hooks;
+
+fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.sort();
+    Ok(paths)
+}
+
+/// Takes all that is under `path` to be on the disk, as after a reboot.
+pub fn settle(path: &Path, copies: &Path) -> Result<()> {
+    if path.is_dir() {
+        entries(path)?.iter().try_for_each(|entry| settle(entry, copies))?;
+    }
+    Ok(hooks::keep_synced(copies, path)?)
+}
+
+/// Puts every file and folder back as it was when last synced. What never was is empty, or gone.
+pub fn cut_power(trail: &Path, copies: &Path) -> Result<()> {
+    fn rebuild(path: &Path, identity: &str, copies: &Path) -> Result<()> {
+        let synced = fs::read(copies.join(identity)).unwrap_or_default();
+        if identity.starts_with('f') {
+            return Ok(fs::write(path, synced)?);
+        }
+        fs::create_dir(path)?;
+        let listing = String::from_utf8(synced)?;
+        listing
+            .lines()
+            .filter_map(|line| line.split_once(' '))
+            .try_for_each(|(identity, name)| rebuild(&path.join(name), identity, copies))
+    }
+    let identity = hooks::identity(trail)?;
+    fs::remove_dir_all(trail)?;
+    rebuild(trail, &identity, copies)?;
+    fs::remove_dir_all(copies)?;
+    settle(trail, copies)
+}
+
+/// Returns false if there is no sealed segment.
+pub fn flip_byte(trail: &Path, random: &mut fastrand::Rng) -> Result<bool> {
+    let Some(file) = entries(trail)?.iter().rev().nth(1).map(|segment| segment.join("db")).filter(|file| file.exists())
+    else {
+        return Ok(false);
+    };
+    let mut bytes = fs::read(&file)?;
+    let at = random.usize(..bytes.len().max(1));
+    *bytes.get_mut(at).context("a sealed segment is empty")? ^= 1 << random.u8(..8);
+    Ok(fs::write(file, bytes).map(|()| true)?)
+}
+
+pub fn ruin_open_segment(trail: &Path, random: &mut fastrand::Rng) -> Result<()> {
+    let Some(segment) = entries(trail)?.pop().filter(|last| !trailgate_trail::is_sealed(last)) else { return Ok(()) };
+    let noise: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(4096).collect();
+    Ok(fs::write(segment.join(["db", "conf"][random.usize(..2)]), noise)?)
+}

@@ -1,0 +1,144 @@
+//! A cluster with a proxy on every connection and a server of its own on each side, and one round on it.
+
+use super::fault::{Ending, Fault, Phase, Side};
+use super::traffic;
+use crate::cluster::{Cluster, WEST};
+use crate::database::{Database, Engine};
+use crate::proxy::{TcpProxy, UdpProxy, Weather};
+use crate::servers::{Installation, PostgresServer};
+use crate::workload::Background;
+use anyhow::{Result, ensure};
+use std::time::Duration;
+
+pub struct Stage {
+    pub(super) writers: Vec<Background>,
+    pub(super) checker: Option<Background>,
+    pub cluster: Cluster,
+    pub(super) link: UdpProxy,
+    /// For each side that has a server.
+    pub(super) servers: [Option<(PostgresServer, TcpProxy)>; 2],
+    pub(super) random: fastrand::Rng,
+}
+
+fn database(installation: &Installation, engine: Engine) -> Result<(Database, Option<(PostgresServer, TcpProxy)>)> {
+    if engine != Engine::Postgres {
+        return Ok((engine.create()?, None));
+    }
+    let server = PostgresServer::for_tests(installation, "max_wal_size = 64MB\nmin_wal_size = 32MB")?;
+    let (database, proxy) = (server.reach.database("postgres"), TcpProxy::start(server.reach.port)?);
+    Ok((database, Some((server, proxy))))
+}
+
+impl Stage {
+    pub fn new(installation: &Installation, engines: [Engine; 2], seed: u64) -> Result<Self> {
+        let ((source, source_server), (target, target_server)) =
+            (database(installation, engines[0])?, database(installation, engines[1])?);
+        let mut cluster = Cluster::new(&source, &target, "")?;
+        // A long soak must not have its program rebuilt under it.
+        std::fs::hard_link(&cluster.binary, cluster.path("trailgate"))
+            .or_else(|_| std::fs::copy(&cluster.binary, cluster.path("trailgate")).map(drop))?;
+        cluster.binary = cluster.path("trailgate");
+        let (link, servers) = (UdpProxy::start(cluster.port, seed)?, [source_server, target_server]);
+        let address = |port: u16| format!("'127.0.0.1:{port}'");
+        cluster.edit(&address(cluster.port), &format!("{}\nlisten = {}", address(link.port), address(cluster.port)))?;
+        for (server, proxy) in servers.iter().flatten() {
+            cluster.edit(&format!(":{}/", server.reach.port), &format!(":{}/", proxy.port))?;
+        }
+        for side in [Side::Source, Side::Target] {
+            // Sealing each second makes the source forget, and the trails purge, within every round.
+            std::fs::create_dir(cluster.failpoints(side.node()))?;
+            std::fs::write(cluster.failpoints(side.node()).join("seal_often"), "")?;
+        }
+        Ok(Self { writers: Vec::new(), checker: None, cluster, link, servers, random: fastrand::Rng::with_seed(seed) })
+    }
+
+    /// The first load, under writes.
+    pub fn open(&mut self) -> Result<()> {
+        traffic::found(&self.cluster.source)?;
+        if self.cluster.target.engine() == Engine::Sqlite {
+            self.cluster.target.run("PRAGMA journal_mode = WAL")?;
+        }
+        self.start_writers();
+        self.cluster.start_both()?;
+        self.cluster.wait()?;
+        self.finish(Ending::Heals).map(drop)
+    }
+
+    pub(super) fn start_writers(&mut self) {
+        self.writers = traffic::writers(&self.cluster.source, self.random.u64(..));
+    }
+
+    /// Lets each application commit about this many more transactions, at 100 a second.
+    pub(super) fn write(&self, transactions: u64) -> Result<()> {
+        self.writers.first().map_or(Ok(()), |writer| writer.let_run(transactions))
+    }
+
+    pub(super) fn quiet(&mut self) -> Result<()> {
+        self.writers.drain(..).try_for_each(Background::finish)
+    }
+
+    pub(super) fn stop_checking(&mut self) -> Result<()> {
+        self.checker.take().map_or(Ok(()), |checker| checker.let_run(1).and_then(|()| checker.finish()))
+    }
+
+    /// Returns how it ended, in words.
+    pub fn round(&mut self, fault: Fault, phase: Phase) -> Result<&'static str> {
+        if let Fault::Restored(side) = fault {
+            self.back_up(side)?;
+        }
+        self.start_writers();
+        self.checker = (phase != Phase::Load).then(|| traffic::checker(&self.cluster.target));
+        let is_armed_first =
+            matches!(fault, Fault::CrashAt(_, point) | Fault::Panic(_, point) if point.starts_with("load."));
+        match phase {
+            Phase::Stream => {
+                let transactions = self.random.u64(10..60);
+                self.write(transactions).and_then(|()| self.cluster.wait())?;
+            }
+            // A slow link draws these two out, so that the fault lands inside them.
+            Phase::Load => {
+                if is_armed_first {
+                    self.arm(fault)?;
+                }
+                self.link.set(Weather { delay: Duration::from_millis(15), ..Weather::default() });
+                self.cluster.command(&["resync", "main", "--yes"])?.expect(0, &[])?;
+                if !is_armed_first {
+                    self.cluster.await_state("applier", "loading")?;
+                }
+            }
+            Phase::CatchUp => {
+                self.cluster.stop(WEST)?;
+                self.write(120)?;
+                self.link.set(Weather { delay: Duration::from_millis(15), ..Weather::default() });
+                self.cluster.start(WEST)?;
+                let transactions = self.random.u64(5..25);
+                self.write(transactions)?;
+            }
+        }
+        if !is_armed_first {
+            self.arm(fault)?;
+        }
+        self.inject(fault, phase)?;
+        self.link.set(Weather::default());
+        self.link.change_addresses();
+        self.write(10)?;
+        self.finish(fault.ending(phase))
+    }
+
+    fn finish(&mut self, ending: Ending) -> Result<&'static str> {
+        self.quiet()?;
+        let waited = self.cluster.run_wait()?;
+        let has_stopped = waited.status != 0;
+        ensure!(has_stopped || ending != Ending::Stops, "the route went on over a broken history");
+        ensure!(!has_stopped || ending != Ending::Heals, "the route did not heal:\n{}", waited.text);
+        self.stop_checking()?;
+        if has_stopped {
+            waited.expect(1, &["stopped", "trailgate resync main"])?;
+            self.cluster.command(&["resync", "main", "--yes"])?.expect(0, &[])?;
+            self.cluster.wait()?;
+        }
+        crate::compare::equal(&self.cluster.source, &self.cluster.target)?;
+        traffic::check(&mut self.cluster.target.session()?)?;
+        Ok(if has_stopped { "stopped, and was resynced" } else { "healed" })
+    }
+}
