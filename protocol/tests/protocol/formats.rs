@@ -12,7 +12,12 @@ const CELLS: [Cell<'static>; 6] =
     [Cell::Integer(-2), Cell::Null, Cell::Absent, Cell::Real(0.5), Cell::Text(b"hi"), Cell::Bytes(&[0, 255])];
 
 /// `every_kind_of_record`, as format 1 stores it. Trails that users have must open for ever.
-const STORED: &str = "GOLDEN";
+const STORED: &str = "\
+    01000703016806303030303030000001063030303030320106303030303031fba4090201730477696465010173067365637265740107aa\
+    28b52ffd6007000d050082c81f28a035e9abe275ffffff3f77e1b622ee6a2e95b637fcc1d26d1b71f59847646b2219ca7993bd654a017e\
+    8dd0621ab7a74fe2de6cf3f71d0dc6e3b8ad115a4ce3b6d1f928fb8b20c5e6bdcf56895a57ccfc5d86c517db2b7a1002e78426a7b0bdbc\
+    40a82c8052c0000f04734095b07df040d688a44a945194536326cc4ed31e0d00469804f74066200bc89755764a66f86dd58ca17a836b00\
+    33c0350bb801a8c8eb1d";
 
 fn every_kind_of_record() -> Batch {
     let mut cutter = cutter(start(), 7, 3, 1 << 20);
@@ -35,7 +40,7 @@ fn every_kind_of_record() -> Batch {
 #[test]
 fn a_stored_batch_of_format_1_reads_as_it_was_written() {
     let fresh = every_kind_of_record();
-    let stored = hex::decode(STORED).unwrap_or_else(|_| panic!("{}", hex::encode(fresh.bytes())));
+    let stored = hex::decode(STORED).unwrap();
     for batch in [Batch::decode(stored.into()).unwrap(), fresh.clone()] {
         assert_eq!(batch.header(), fresh.header());
         let contents = batch.unpack(&mut Decompressor::default()).unwrap();

@@ -2,6 +2,7 @@
 
 mod custody;
 mod formats;
+mod simulation;
 mod values;
 
 use trailgate_protocol::batch::BatchId;

@@ -71,8 +71,9 @@ fn split(url: &str) -> Result<BTreeMap<&str, String>, Fault> {
     let rest = url.strip_prefix("//").ok_or_else(|| wrong("lacks the // after its scheme", FORM))?;
     let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
     let (authority, database) = rest.split_once('/').unwrap_or((rest, ""));
-    if database.contains('@') {
-        return Err(wrong("has an @ after a /", FORM));
+    // An unescaped / or ? in a password ends the host part early, and leaves the password's tail in sight.
+    if database.contains('@') || (query.contains('@') && !authority.contains('@') && authority.contains(':')) {
+        return Err(wrong("has an @ after a / or a ?", FORM));
     }
     let (login, server) = authority.rsplit_once('@').unwrap_or(("", authority));
     let (user, password) = login.split_once(':').unwrap_or((login, ""));

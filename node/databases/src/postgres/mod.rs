@@ -21,6 +21,8 @@ mod statements;
 mod stream;
 mod target;
 mod teardown;
+#[cfg(test)]
+mod tests;
 mod tls;
 mod types;
 mod wire;

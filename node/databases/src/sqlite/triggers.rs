@@ -185,7 +185,7 @@ impl Triggers<'_> {
         };
         let (not_itself, not_its_victim) = (other_than_old(self.locator(&table)), other_than_old(self.noted_locator()));
         format!(
-            "DELETE FROM {prefix}displaced WHERE at <> {NOW} OR (table_number = {number} AND action = '{action}' AND {still_there}{not_its_victim});\n\
+            "DELETE FROM {prefix}displaced WHERE at <> {NOW} OR (table_number = {number} AND {still_there}{not_its_victim});\n\
              INSERT INTO {prefix}displaced (at, table_number, action, row_id, {}) SELECT {NOW}, {number}, '{action}', {}, {} \
              FROM {table} WHERE ({}){not_itself};",
             slots("old", self.all()).join(", "),
