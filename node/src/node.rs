@@ -60,8 +60,14 @@ impl Node {
             None => tracing::info!("started, and dialling out"),
         });
         let commands = Commands::new(site.clone(), Manager::new(site.clone())?.start());
-        Server { site, endpoint: endpoint.clone(), credentials, commands: commands.clone() }
-            .start(addresses.into_iter().collect());
+        Server {
+            site,
+            endpoint: endpoint.clone(),
+            credentials,
+            commands: commands.clone(),
+            started: tokio::time::Instant::now(),
+        }
+        .start(addresses.into_iter().collect());
         Ok(Self { commands, local_address, endpoint })
     }
 

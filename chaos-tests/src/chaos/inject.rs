@@ -140,12 +140,10 @@ impl Stage {
             }
             Fault::FlippedByte(side) => {
                 // With their reader stopped, sealed segments pile up that are still needed.
-                until("the reader stops", || {
-                    Ok(self.cluster.command(&["stop", "--actor", ["pump", "applier"][side as usize]])?.status == 0)
-                })?;
+                self.insist(&["stop", "--actor", ["pump", "applier"][side as usize]])?;
                 self.write(220)?;
                 self.while_down(side, |stage, trail| disk::flip_byte(trail, &mut stage.random).map(drop))?;
-                until("it starts again", || Ok(self.cluster.command(&["start"])?.status == 0))
+                self.insist(&["start"])
             }
             Fault::RuinedOpenSegment(side) => {
                 self.while_down(side, |stage, trail| disk::ruin_open_segment(trail, &mut stage.random))
@@ -266,14 +264,14 @@ impl Stage {
         // Half the time, the source is written past the old position before its node sees it.
         let writes_first = side == Side::Source && self.random.bool();
         if writes_first {
-            self.cluster.command(&["stop", "--actor", "capture"])?.expect(0, &[])?;
+            self.insist(&["stop", "--actor", "capture"])?;
         }
         self.offline(side, |files| copy_tree(&backup, files))?;
         self.start_writers();
         self.checker = was_checking.then(|| super::traffic::checker(&self.cluster.target));
         if writes_first {
             self.write(300)?;
-            until("capture starts", || Ok(self.cluster.command(&["start", "--actor", "capture"])?.status == 0))?;
+            self.insist(&["start", "--actor", "capture"])?;
         }
         Ok(())
     }

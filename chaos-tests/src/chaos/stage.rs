@@ -73,6 +73,14 @@ impl Stage {
         self.writers.first().map_or(Ok(()), |writer| writer.let_run(transactions))
     }
 
+    /// Repeats a command until every node that it needs can be reached.
+    pub(super) fn insist(&self, command: &[&str]) -> Result<()> {
+        crate::until(&format!("{command:?} gets through"), || match self.cluster.command(command)? {
+            ran if ran.status == 1 => Ok(false),
+            ran => ran.expect(0, &[]).map(|_| true),
+        })
+    }
+
     pub(super) fn quiet(&mut self) -> Result<()> {
         self.writers.drain(..).try_for_each(Background::finish)
     }
@@ -101,7 +109,7 @@ impl Stage {
                     self.arm(fault)?;
                 }
                 self.link.set(Weather { delay: Duration::from_millis(15), ..Weather::default() });
-                self.cluster.command(&["resync", "main", "--yes"])?.expect(0, &[])?;
+                self.insist(&["resync", "main", "--yes"])?;
                 if !is_armed_first {
                     self.cluster.await_state("applier", "loading")?;
                 }
@@ -134,7 +142,7 @@ impl Stage {
         self.stop_checking()?;
         if has_stopped {
             waited.expect(1, &["stopped", "trailgate resync main"])?;
-            self.cluster.command(&["resync", "main", "--yes"])?.expect(0, &[])?;
+            self.insist(&["resync", "main", "--yes"])?;
             self.cluster.wait()?;
         }
         crate::compare::equal(&self.cluster.source, &self.cluster.target)?;

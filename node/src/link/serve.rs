@@ -14,6 +14,7 @@ use trailgate_protocol::fault::Fault;
 use trailgate_protocol::link::{Request, RouteId};
 
 const MAX_CONNECTIONS: usize = 1024;
+const LINKS_UP_WITHIN: Duration = Duration::from_secs(3);
 const REDIAL_AFTER: Duration = Duration::from_millis(250);
 
 pub struct Server {
@@ -21,6 +22,7 @@ pub struct Server {
     pub endpoint: Endpoint,
     pub credentials: Credentials,
     pub commands: Commands,
+    pub started: tokio::time::Instant,
 }
 
 impl Server {
@@ -141,6 +143,8 @@ impl Server {
     }
 
     async fn relay(&self, node: &str, operator: &mut Stream) -> Result<(), Fault> {
+        // Just after a start, the other node has yet to dial in.
+        drop(tokio::time::timeout_at(self.started + LINKS_UP_WITHIN, self.site.peers.wait_for(node, drop)).await);
         let mut far = Stream::request(&self.site.peers.connection(node)?, &Request::Relayed).await?;
         operator.sender.frame(far.receiver.frame().await?).await?;
         far.sender.frame(operator.receiver.frame().await?).await?;

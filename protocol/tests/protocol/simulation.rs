@@ -61,7 +61,12 @@ impl Trail {
             .enumerate()
             .filter_map(|(index, batch)| Some((index, &batch.header().end.as_ref()?.position)));
         let last_held = ends.take_while(|(_, end)| *end <= at.reached.position()).last().map(|(index, _)| index);
-        self.batches.iter().position(is_last).or(last_held).map_or(0, |index| index + 1)
+        self.batches
+            .iter()
+            .position(is_last)
+            .filter(|index| *index >= self.purged)
+            .or(last_held)
+            .map_or(0, |index| index + 1)
     }
 
     fn cut_power(&mut self, random: &mut fastrand::Rng) {
