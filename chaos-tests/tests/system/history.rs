@@ -140,3 +140,26 @@ fn a_full_trail_gives_up_its_slowest_route() -> Result<()> {
     cluster.await_state("collector", "stopped")?;
     recovers_by_resync(&cluster)
 }
+
+#[test]
+fn a_restored_target_catches_up_only_from_a_trail_that_is_retained() -> Result<()> {
+    for retain in ["1h", "0s"] {
+        let mut cluster = Cluster::new(&crate::database(Engine::Sqlite, T)?, &Engine::Sqlite.create()?, "")?;
+        cluster.edit("[databases.target]", &format!("trail = {{ retain = '{retain}' }}\n[databases.target]"))?;
+        std::fs::create_dir(cluster.failpoints(EAST))?;
+        std::fs::write(cluster.failpoints(EAST).join("seal_often"), "")?;
+        cluster.start_both().and_then(|()| cluster.wait())?;
+        cluster.target.run(&format!("VACUUM INTO '{}'", cluster.path("backup.db").display()))?;
+        // By the time that the last is forgotten by the source, the first has had its chance to be purged.
+        for id in 1..=3 {
+            cluster.source.run(&format!("INSERT INTO t VALUES ({id}, 0)")).and_then(|()| cluster.wait())?;
+            until("the source has forgotten it", || has_forgotten(&cluster, ""))?;
+        }
+        cluster.stop(WEST)?;
+        std::fs::remove_dir_all(cluster.path("data/west"))?;
+        std::fs::copy(cluster.path("backup.db"), cluster.target.path()?)?;
+        cluster.start(WEST)?;
+        if retain == "1h" { cluster.converge().map(drop) } else { recovers_by_resync(&cluster) }?;
+    }
+    Ok(())
+}

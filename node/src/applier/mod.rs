@@ -12,6 +12,7 @@ use stream::Streamer;
 use trailgate_protocol::custody::Standing;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::position::Checkpoint;
+use trailgate_trail::{Reader, TrailError};
 
 pub struct Applier {
     site: Arc<TargetSite>,
@@ -72,10 +73,16 @@ fn apply(site: &TargetSite, worker: &Worker) -> Result<(), Fault> {
     }
 }
 
+/// Fails if the trail has been cut back to before `checkpoint`, since the collector would never fill it.
+fn read_after(site: &TargetSite, checkpoint: &Checkpoint) -> Result<Reader, TrailError> {
+    let reader = site.trail.reader(&Standing::at(checkpoint.clone()))?;
+    let reaches = site.trail.standing().is_some_and(|own| own.reached.position() >= checkpoint.position());
+    reaches.then_some(reader).ok_or(TrailError::Rewound)
+}
+
 /// The target's checkpoint is the one authority. A trail that does not continue from it is fetched again.
 fn line_up_trail(site: &TargetSite, checkpoint: &Checkpoint) -> Result<(), Fault> {
-    let reaches = site.trail.standing().is_some_and(|own| own.reached.position() >= checkpoint.position());
-    if !reaches || site.trail.reader(&Standing::at(checkpoint.clone())).is_err() {
+    if read_after(site, checkpoint).is_err() {
         return refetch_trail(site, checkpoint);
     }
     site.applied.send_replace(Some(checkpoint.position().clone()));

@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 use trailgate_databases::{LoadedTable, Target};
 use trailgate_protocol::batch::{Batch, Contents, Header};
-use trailgate_protocol::custody::Standing;
 use trailgate_protocol::encoding::Decompressor;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::gate::Gate;
@@ -71,7 +70,7 @@ impl<'a> Streamer<'a> {
             target,
             tables: Tables::new(loaded),
             appended: site.trail.watch(),
-            reader: site.trail.reader(&Standing::at(committed.clone()))?,
+            reader: super::read_after(site, &committed)?,
             peeked: None,
             gate: Gate::new(committed.bookmark.clone()),
             committed,
@@ -169,7 +168,7 @@ impl<'a> Streamer<'a> {
     fn start_over(&mut self) -> Result<(), Fault> {
         self.rollback()?;
         self.peeked = None;
-        self.reader = self.site.trail.reader(&Standing::at(self.committed.clone()))?;
+        self.reader = super::read_after(self.site, &self.committed)?;
         Ok(())
     }
 

@@ -158,6 +158,9 @@ fn refused(error: ConnectionError) -> Fault {
         ConnectionError::ConnectionClosed(close) => u64::from(close.error_code),
         _ => 0,
     };
+    if code == u64::from(quinn::TransportErrorCode::CONNECTION_REFUSED) {
+        return Fault::transient("the node has too many connections, or is stopping");
+    }
     // QUIC keeps this range for TLS alerts.
     if !(0x100..0x200).contains(&code) {
         return lost(error);

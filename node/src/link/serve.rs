@@ -13,7 +13,7 @@ use tracing::Instrument;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::link::{Request, RouteId};
 
-const MAX_CONNECTIONS: usize = 1024;
+pub(super) const MAX_CONNECTIONS: usize = 1024;
 const LINKS_UP_WITHIN: Duration = Duration::from_secs(3);
 const REDIAL_AFTER: Duration = Duration::from_millis(250);
 
@@ -93,7 +93,11 @@ impl Server {
     }
 
     async fn answer(&self, holder: &Holder, mut stream: Stream) -> Result<(), Fault> {
-        let outcome = match (stream.receiver.receive().await?, holder) {
+        let request = match stream.receiver.receive().await {
+            Ok(request) => request,
+            Err(fault) => return stream.sender.reply::<()>(Err(fault)).await,
+        };
+        let outcome = match (request, holder) {
             (Request::Route { route, tables, request }, Holder::Node(_)) => {
                 match self.check_route(holder, &route, &tables) {
                     Ok(()) => return self.commands.hand_to_pump(route, request, stream).await,

@@ -1,8 +1,10 @@
-//! What each certificate may ask of a running node.
+//! What each certificate may ask of a running node, and how much.
 
+use super::serve::MAX_CONNECTIONS;
 use super::{Endpoint, Stream};
 use crate::identity::{Authority, Holder};
 use crate::node::{Node, Settings};
+use std::path::Path;
 use std::sync::Arc;
 use trailgate_config::{Cluster, STARTER};
 use trailgate_protocol::fault::Fault;
@@ -13,24 +15,48 @@ async fn ask(authority: &Authority, holder: &Holder, address: &str, request: Req
     Stream::request(&greeted.connection, &request).await
 }
 
-#[actix::test]
-async fn a_certificate_allows_only_its_holders_requests() {
-    let folder = tempfile::tempdir().unwrap();
+/// The node `east`, with no databases, and where it listens.
+async fn east(authority: &Authority, folder: &Path) -> (Arc<Cluster>, String) {
     let more = "[nodes.north]\n[databases.other]\nnode = 'north'\nurl = 'sqlite:x'\n[flows.second]\nfrom = 'shop'\nto = 'other'";
-    let cluster = Arc::new(Cluster::parse("test", &format!("{STARTER}{more}"), folder.path().into()).unwrap());
+    let cluster = Arc::new(Cluster::parse("test", &format!("{STARTER}{more}"), folder.into()).unwrap());
     let settings = Settings {
         cluster: cluster.clone(),
         cluster_id: "test".into(),
         name: "east".into(),
-        data_dir: folder.path().into(),
+        data_dir: folder.into(),
         listen: Some("127.0.0.1:0".into()),
         addresses: Default::default(),
         databases: Default::default(),
         advise: |_, _, _| None,
     };
-    let authority = Authority::generate().unwrap();
     let node = Node::start(settings, authority.credentials(&Holder::node("east")).unwrap()).await.unwrap();
-    let address = node.local_address.unwrap().to_string();
+    (cluster, node.local_address.unwrap().to_string())
+}
+
+#[actix::test]
+async fn a_frame_or_a_connection_past_the_limit_is_refused() {
+    let (folder, authority) = (tempfile::tempdir().unwrap(), Authority::generate().unwrap());
+    let (_, address) = east(&authority, folder.path()).await;
+    let endpoint = Endpoint::open(None, &authority.credentials(&Holder::Operator).unwrap()).unwrap();
+    let mut held = vec![endpoint.dial("east", &address).await.unwrap()];
+
+    let (mut send, receive) = held[0].connection.open_bi().await.unwrap();
+    send.write_all(&u32::MAX.to_be_bytes()).await.unwrap();
+    let refusal = Stream::from((send, receive)).receiver.reply::<Outcome>().await.unwrap_err().to_string();
+    assert!(refusal.contains("past the limit"), "{refusal}");
+
+    while held.len() < MAX_CONNECTIONS {
+        held.push(endpoint.dial("east", &address).await.unwrap());
+    }
+    assert!(
+        endpoint.dial("east", &address).await.is_err_and(|fault| fault.to_string().contains("too many connections"))
+    );
+}
+
+#[actix::test]
+async fn a_certificate_allows_only_its_holders_requests() {
+    let (folder, authority) = (tempfile::tempdir().unwrap(), Authority::generate().unwrap());
+    let (cluster, address) = east(&authority, folder.path()).await;
     let (operator, west, north) = (Holder::Operator, Holder::node("west"), Holder::node("north"));
     let reply = async |holder: &Holder, request| {
         ask(&authority, holder, &address, request).await?.receiver.reply::<Outcome>().await

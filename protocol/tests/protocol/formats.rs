@@ -139,3 +139,25 @@ proptest! {
         prop_assert_eq!(row.row().key(&key), Some(expected.row().packed().into()));
     }
 }
+
+#[test]
+fn sizes_past_the_limits_are_refused() {
+    // A zstd frame that claims a gigabyte, and an encoded string that does.
+    let bomb = [0x28, 0xb5, 0x2f, 0xfd, 0xa0, 0, 0, 0, 0x40];
+    assert!(matches!(Decompressor::default().decompress(&bomb), Err(FormatError::TooLarge { bytes: 0x4000_0000, .. })));
+    assert!(
+        encoding::decode::<String>(&[252, 0, 0, 0, 0x40])
+            .is_err_and(|error| error.to_string().contains("LimitExceeded"))
+    );
+
+    let mut cutter = cutter(start(), 0, 0, 1);
+    let table = cutter.describe(table("huge", 1));
+    cutter.at(position(1).as_str(), 0, Path::default()).unwrap();
+    let fill = |out: &mut Vec<u8>| {
+        let mut huge = vec![0; out.len() + encoding::MAX_ROW_BYTES];
+        std::mem::swap(out, &mut huge);
+        Ok(())
+    };
+    let refusal = cutter.row(table, Action::Insert, fill).unwrap_err().to_string();
+    assert!(refusal.contains("too large") && refusal.contains("s.huge") && !cutter.has_ready(), "{refusal}");
+}
