@@ -42,6 +42,7 @@ fn test(arguments: &[String]) -> Result<()> {
     show(&mut cargo(&["build", "--workspace", "--all-targets"]))?;
     let server = PostgresServer::for_tests(installations.last().context("no PostgreSQL")?, "")?;
     let mut tests = cargo(&["test", "--workspace", "--all-targets", "--no-fail-fast"]);
+    tests.env("TRAILGATE_TEST_POSTGRES_URL", server.reach.create_database()?.url());
     tests.env(servers::PORT_VARIABLE, server.reach.port.to_string());
     tests.env(servers::INSTALLATIONS_VARIABLE, std::env::join_paths(installations.iter().map(|found| &found.bin))?);
     // These tests mostly wait on other processes.

@@ -1,6 +1,6 @@
 //! What a disk can do to a trail. The node must be down.
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use std::fs;
 use std::path::{Path, PathBuf};
 use trailgate_trail::failpoint::hooks;
@@ -40,16 +40,22 @@ pub fn cut_power(trail: &Path, copies: &Path) -> Result<()> {
     settle(trail, copies)
 }
 
-/// Returns false if there is no sealed segment.
-pub fn flip_byte(trail: &Path, random: &mut fastrand::Rng) -> Result<bool> {
-    let Some(file) = entries(trail)?.iter().rev().nth(1).map(|segment| segment.join("db")).filter(|file| file.exists())
-    else {
-        return Ok(false);
-    };
-    let mut bytes = fs::read(&file)?;
-    let at = random.usize(..bytes.len().max(1));
-    *bytes.get_mut(at).context("a sealed segment is empty")? ^= 1 << random.u8(..8);
-    Ok(fs::write(file, bytes).map(|()| true)?)
+/// Flips a bit in the last batch of the newest sealed segment that has one.
+pub fn flip_byte(trail: &Path, random: &mut fastrand::Rng) -> Result<()> {
+    const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
+    for file in entries(trail)?
+        .iter()
+        .rev()
+        .filter(|segment| trailgate_trail::is_sealed(segment))
+        .map(|segment| segment.join("db"))
+    {
+        let mut bytes = fs::read(&file)?;
+        if let Some(payload) = bytes.windows(4).rposition(|window| window == ZSTD_MAGIC) {
+            bytes[payload + random.usize(..10)] ^= 1 << random.u8(..8);
+            return Ok(fs::write(file, bytes)?);
+        }
+    }
+    bail!("the trail has no sealed batch to damage")
 }
 
 pub fn ruin_open_segment(trail: &Path, random: &mut fastrand::Rng) -> Result<()> {

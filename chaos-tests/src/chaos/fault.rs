@@ -135,6 +135,7 @@ impl Fault {
     pub fn ending(self, phase: Phase) -> Ending {
         match self {
             Fault::LogLost | Fault::SlotMadeAgain => Ending::Stops,
+            Fault::FlippedByte(Side::Source) if phase != Phase::Load => Ending::Stops,
             // Only while streaming is the target sure to have changes that the backup lacks.
             Fault::Restored(Side::Source) if phase == Phase::Stream => Ending::Stops,
             Fault::Restored(_) | Fault::FlippedByte(Side::Source) | Fault::DeletedDataFolder(Side::Source) => {

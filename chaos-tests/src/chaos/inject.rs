@@ -60,7 +60,7 @@ impl Stage {
     }
 
     fn lose_power(&mut self, side: Side, phase: Phase) -> Result<()> {
-        let is_checkable = side == Side::Target && phase != Phase::Load && self.cluster.node(WEST)?.exit()?.is_none();
+        let is_checkable = side == Side::Target && phase != Phase::Load;
         let acknowledged =
             if is_checkable { self.cluster.actor("pump")?["position"].as_str().map(String::from) } else { None };
         self.while_down(side, |stage, trail| {
@@ -78,15 +78,17 @@ impl Stage {
         })
     }
 
-    pub(super) fn arm(&mut self, fault: Fault) -> Result<()> {
-        let (side, point, action) = match fault {
-            Fault::Panic(side, point) => (side, point, "panic"),
-            Fault::CrashAt(side, point) => (side, point, "crash"),
-            _ => return Ok(()),
-        };
-        let folder = self.cluster.failpoints(side.node());
-        Ok(fs::write(folder.join("draft"), action)
-            .and_then(|()| fs::rename(folder.join("draft"), folder.join(point)))?)
+    pub(super) fn set_failpoint(&self, side: Side, point: &str, action: &str) -> Result<PathBuf> {
+        let (draft, file) =
+            (self.cluster.failpoints(side.node()).join("draft"), self.cluster.failpoints(side.node()).join(point));
+        Ok(fs::write(&draft, action).and_then(|()| fs::rename(draft, &file)).map(|()| file)?)
+    }
+
+    /// Runs `cause`, and returns when the nodes have logged `words` once more than before.
+    fn expect_in_log(&mut self, words: &str, cause: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let before = self.cluster.logs().matches(words).count();
+        cause(self)?;
+        until(&format!("a node logs {words:?}"), || Ok(self.cluster.logs().matches(words).count() > before))
     }
 
     fn await_exit(&mut self, side: Side) -> Result<()> {
@@ -103,15 +105,19 @@ impl Stage {
                 std::thread::sleep(Duration::from_millis(millis));
                 pause.and_then(|()| self.cluster.node(side.node())?.signal(Signal::CONT))
             }
-            Fault::Panic(side, point @ "manager.report") => {
-                let file = self.cluster.failpoints(side.node()).join(point);
-                until("the manager panics", || self.cluster.command(&["status"]).map(|_| !file.exists()))?;
-                self.await_exit(side).and_then(|()| self.cluster.start(side.node()))
-            }
             Fault::Panic(side, point) => {
-                until("the actor panics", || Ok(!self.cluster.failpoints(side.node()).join(point).exists()))
+                let file = self.set_failpoint(side, point, "panic")?;
+                until("the actor panics", || self.cluster.command(&["status"]).map(|_| !file.exists()))?;
+                if point.starts_with("manager") {
+                    self.await_exit(side).and_then(|()| self.cluster.start(side.node()))
+                } else {
+                    Ok(())
+                }
             }
-            Fault::CrashAt(side, _) => self.await_exit(side).and_then(|()| self.lose_power(side, phase)),
+            Fault::CrashAt(side, point) => {
+                self.set_failpoint(side, point, "crash")?;
+                self.await_exit(side).and_then(|()| self.lose_power(side, phase))
+            }
             Fault::PowerLoss(side) => self.lose_power(side, phase),
             Fault::Link(link) => self.spoil_link(link),
             Fault::DatabaseCrash(side) | Fault::DatabaseRestart(side) => {
@@ -142,8 +148,12 @@ impl Stage {
                 // With their reader stopped, sealed segments pile up that are still needed.
                 self.insist(&["stop", "--actor", ["pump", "applier"][side as usize]])?;
                 self.write(220)?;
-                self.while_down(side, |stage, trail| disk::flip_byte(trail, &mut stage.random).map(drop))?;
-                self.insist(&["start"])
+                let flip = |stage: &mut Self| {
+                    stage.while_down(side, |stage, trail| disk::flip_byte(trail, &mut stage.random))?;
+                    stage.insist(&["start"])
+                };
+                // A load may cover all that the segment holds.
+                if phase == Phase::Load { flip(self) } else { self.expect_in_log("damaged", flip) }
             }
             Fault::RuinedOpenSegment(side) => {
                 self.while_down(side, |stage, trail| disk::ruin_open_segment(trail, &mut stage.random))
@@ -178,6 +188,9 @@ impl Stage {
             Link::Partition | Link::Flapping => cut,
             Link::NewAddress => clear,
         });
+        if link == Link::Partition {
+            return self.expect_in_log("is down", |stage| stage.write(LONG));
+        }
         if !matches!(link, Link::Flapping | Link::NewAddress) {
             return self.last_a_while();
         }
@@ -203,11 +216,13 @@ impl Stage {
                 .and_then(|()| self.write(250))
                 .and_then(|()| application.run("COMMIT"));
         }
+        // With the default, its own check could fall in the moment before Trailgate gives way.
+        application.run("SET deadlock_timeout = '60s'")?;
         for _ in 0..2 {
             application.run("BEGIN")?;
             for table in tables {
                 application.run(&format!("LOCK {table} IN SHARE MODE"))?;
-                self.write(10)?;
+                self.write(20)?;
             }
             application.run("COMMIT")?;
             tables.reverse();
@@ -221,10 +236,17 @@ impl Stage {
         fs::write(self.cluster.path("second.toml"), file)?;
         self.cluster.node(WEST)?.signal(Signal::STOP)?;
         let log = fs::File::create(self.cluster.path("second.log"))?;
-        let second = Process::spawn(
+        let mut second = Process::spawn(
             self.cluster.trailgate().args(["run", "--node", WEST, "--config", "second.toml"]).stderr(log),
         )?;
+        // In a SQLite file, the paused one may hold the only write lock.
+        if self.cluster.target.engine() == Engine::Postgres {
+            let position = || self.cluster.target.show("SELECT position FROM trailgate.checkpoints");
+            let before = position()?;
+            until("the second applier commits", || Ok(position()? != before))?;
+        }
         self.write(250)?;
+        ensure!(second.exit()?.is_none(), "the second process has ended");
         self.cluster.node(WEST)?.signal(Signal::CONT)?;
         self.write(150).map(|()| drop(second))
     }

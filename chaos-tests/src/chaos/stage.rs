@@ -8,6 +8,7 @@ use crate::proxy::{TcpProxy, UdpProxy, Weather};
 use crate::servers::{Installation, PostgresServer};
 use crate::workload::Background;
 use anyhow::{Result, ensure};
+use std::path::PathBuf;
 use std::time::Duration;
 
 pub struct Stage {
@@ -27,6 +28,14 @@ fn database(installation: &Installation, engine: Engine) -> Result<(Database, Op
     let server = PostgresServer::for_tests(installation, "max_wal_size = 64MB\nmin_wal_size = 32MB")?;
     let (database, proxy) = (server.reach.database("postgres"), TcpProxy::start(server.reach.port)?);
     Ok((database, Some((server, proxy))))
+}
+
+/// Long enough for a fault to land first.
+fn release_soon(failpoint: PathBuf) {
+    std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_millis(500));
+        std::fs::remove_file(failpoint)
+    });
 }
 
 impl Stage {
@@ -96,35 +105,32 @@ impl Stage {
         }
         self.start_writers();
         self.checker = (phase != Phase::Load).then(|| traffic::checker(&self.cluster.target));
-        let is_armed_first =
-            matches!(fault, Fault::CrashAt(_, point) | Fault::Panic(_, point) if point.starts_with("load."));
         match phase {
             Phase::Stream => {
                 let transactions = self.random.u64(10..60);
                 self.write(transactions).and_then(|()| self.cluster.wait())?;
             }
-            // A slow link draws these two out, so that the fault lands inside them.
             Phase::Load => {
-                if is_armed_first {
-                    self.arm(fault)?;
-                }
-                self.link.set(Weather { delay: Duration::from_millis(15), ..Weather::default() });
+                let hold = self.set_failpoint(Side::Target, "load.after_chunk", "hold")?;
+                // An earlier load's other lanes may have left one.
+                drop(std::fs::remove_file(hold.with_added_extension("reached")));
                 self.insist(&["resync", "main", "--yes"])?;
-                if !is_armed_first {
-                    self.cluster.await_state("applier", "loading")?;
-                }
+                crate::until("a table is half loaded", || {
+                    Ok(std::fs::remove_file(hold.with_added_extension("reached")).is_ok())
+                })?;
+                release_soon(hold);
             }
             Phase::CatchUp => {
                 self.cluster.stop(WEST)?;
                 self.write(120)?;
-                self.link.set(Weather { delay: Duration::from_millis(15), ..Weather::default() });
+                // Slowed to less than the applications write, it cannot catch up before it is released.
+                let brake = self.set_failpoint(Side::Target, "collector.after_store", "slow")?;
                 self.cluster.start(WEST)?;
-                let transactions = self.random.u64(5..25);
-                self.write(transactions)?;
+                crate::until("the backlog is being applied", || {
+                    Ok(self.cluster.actor("applier")?["changes"].as_u64() > Some(0))
+                })?;
+                release_soon(brake);
             }
-        }
-        if !is_armed_first {
-            self.arm(fault)?;
         }
         self.inject(fault, phase)?;
         self.link.set(Weather::default());

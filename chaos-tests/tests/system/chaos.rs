@@ -57,6 +57,7 @@ fn a_panic_or_a_bad_link_heals() -> Result<()> {
         (Fault::Link(Link::Loss), Load),
         (Fault::Link(Link::Reordering), CatchUp),
         (Fault::Link(Link::Flapping), Stream),
+        (Fault::Link(Link::Partition), Stream),
         (Fault::Link(Link::NewAddress), Stream),
     ];
     plays([Sqlite, Postgres], &schedule)

@@ -82,7 +82,10 @@ fn read_after(site: &TargetSite, checkpoint: &Checkpoint) -> Result<Reader, Trai
 
 /// The target's checkpoint is the one authority. A trail that does not continue from it is fetched again.
 fn line_up_trail(site: &TargetSite, checkpoint: &Checkpoint) -> Result<(), Fault> {
-    if read_after(site, checkpoint).is_err() {
+    if let Err(error) = read_after(site, checkpoint) {
+        if let TrailError::Damaged { .. } = error {
+            tracing::warn!("the collected trail is damaged, and will be fetched again: {error}");
+        }
         return refetch_trail(site, checkpoint);
     }
     site.applied.send_replace(Some(checkpoint.position().clone()));

@@ -132,7 +132,9 @@ async fn store(
         let batch = Batch::decode(bytes)?;
         let (header, (writer, copy)) = (batch.header(), (writer.clone(), batch.clone()));
         let span = of_batch(tracing::debug_span!("collect", bytes = batch.bytes().len()), header.id);
-        blocking(move || Ok(writer.append(copy)?)).instrument(span).await?;
+        blocking(move || Ok(writer.append(copy).inspect(|()| failpoint("collector.after_store"))?))
+            .instrument(span)
+            .await?;
         stored.send_modify(|count| *count += 1);
         worker.status.advance(State::Running, &header.history, header.end.as_ref(), header.changes.into());
     }

@@ -207,6 +207,7 @@ impl Lane<'_> {
                     .map_err(|failure| failure.fault)?,
             }
             self.worker.status.update(|status| status.load[index].rows += count);
+            failpoint("load.after_chunk");
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Hooks for the chaos tests. A release build has none of this: the functions there are empty.
 //!
 //! `TRAILGATE_FAILPOINTS` names a folder. A file in it that is named after a point makes the node crash
-//! or panic there, once. Each sync leaves a copy of what it made durable under `synced`, from which a
+//! or panic there, once, or linger there for as long as the file stays. Each sync leaves a copy of what it made durable under `synced`, from which a
 //! test rebuilds what a power cut would have left.
 
 use std::path::Path;
@@ -43,9 +43,16 @@ pub mod hooks {
 
     pub(super) fn fire(name: &str) {
         let Some(file) = FOLDER.as_ref().map(|folder| folder.join(name)) else { return };
-        match fs::read(&file).and_then(|action| fs::remove_file(&file).map(|()| action)).as_deref() {
-            Ok(b"panic") => panic!("failpoint {name}"),
-            Ok(b"crash") => std::process::exit(99),
+        let pause = || std::thread::sleep(std::time::Duration::from_millis(20));
+        match fs::read(&file).as_deref() {
+            Ok(b"panic") if fs::remove_file(&file).is_ok() => panic!("failpoint {name}"),
+            Ok(b"crash") if fs::remove_file(&file).is_ok() => std::process::exit(99),
+            Ok(b"slow") => pause(),
+            Ok(b"hold") if fs::write(file.with_added_extension("reached"), "").is_ok() => {
+                while file.exists() {
+                    pause();
+                }
+            }
             _ => {}
         }
     }

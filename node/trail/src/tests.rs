@@ -182,3 +182,20 @@ fn a_reset_ends_readers_and_writers() {
     assert!(matches!(reader.read(), Err(TrailError::Rewound)));
     assert!(matches!(writer.sync(), Err(TrailError::Rewound)));
 }
+
+#[test]
+fn a_damaged_manifest_is_never_believed() {
+    let folder = tempfile::tempdir().unwrap();
+    drop(three_segments(folder.path()));
+    let segment = &segments(folder.path())[1];
+    let whole = std::fs::read(segment.join("manifest")).unwrap();
+    for at in 0..whole.len() {
+        let mut flipped = whole.clone();
+        flipped[at] ^= 1 << (at % 8);
+        for damaged in [&flipped, &whole[..at]] {
+            std::fs::write(segment.join("manifest"), damaged).unwrap();
+            assert!(matches!(crate::manifest::Manifest::read(segment), Err(TrailError::Damaged { .. })));
+        }
+    }
+    assert!(matches!(ends_after(&Trail::open(folder.path()).unwrap(), 0), Err(TrailError::Gone(_))));
+}

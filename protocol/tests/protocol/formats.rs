@@ -3,10 +3,14 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use trailgate_protocol::batch::{Batch, FORMAT_VERSION};
 use trailgate_protocol::chunk::Chunk;
+use trailgate_protocol::custody::Ack;
 use trailgate_protocol::encoding::{self, Compressor, Decompressor, FormatError};
-use trailgate_protocol::link::{Hello, Request};
+use trailgate_protocol::fault::Fault;
+use trailgate_protocol::link::{Catalog, Hello, Outcome, Request, SignedCommand};
 use trailgate_protocol::record::{Action, Change, Path, Record};
 use trailgate_protocol::row::{Cell, RowBuf};
+use trailgate_protocol::schema::Kind;
+use trailgate_protocol::value::Value;
 
 const CELLS: [Cell<'static>; 6] =
     [Cell::Integer(-2), Cell::Null, Cell::Absent, Cell::Real(0.5), Cell::Text(b"hi"), Cell::Bytes(&[0, 255])];
@@ -127,6 +131,33 @@ proptest! {
         }
         if let Ok(request) = encoding::decode::<Request>(&raw) {
             prop_assert_eq!(encoding::decode::<Request>(&encoding::encode(&request).unwrap()), Ok(request));
+        }
+    }
+
+    #[test]
+    fn a_damaged_header_or_message_never_panics(edits in prop::collection::vec((0..70usize, any::<u8>()), 1..4), cut in 0..400usize) {
+        fn survives<T: serde::Serialize + serde::de::DeserializeOwned + PartialEq>(bytes: &[u8]) -> bool {
+            encoding::decode_prefix::<T>(bytes).map_or(true, |(message, _)| encoding::decode(&encoding::encode(&message).unwrap()) == Ok(message))
+        }
+        let mut bytes = encoding::unseal(FORMAT_VERSION, every_kind_of_record().bytes()).unwrap().to_vec();
+        edits.iter().for_each(|(at, byte)| bytes[*at] = *byte);
+        bytes.truncate(cut);
+        if let Ok(contents) = Batch::decode(encoding::seal(FORMAT_VERSION, &[&bytes]).into()).and_then(|batch| batch.unpack(&mut Decompressor::default())) {
+            prop_assert!(contents.records().count() <= 9);
+        }
+        prop_assert!(survives::<Hello>(&bytes) && survives::<Ack>(&bytes) && survives::<SignedCommand>(&bytes));
+        prop_assert!(survives::<Result<Outcome, Fault>>(&bytes) && survives::<Result<Catalog, Fault>>(&bytes));
+    }
+
+    /// Whatever is taken as a number reads back as the same one.
+    #[test]
+    fn no_text_panics_the_type_model(parts in prop::collection::vec(prop::sample::select(&["2024-01-02", "03:04", "0", "9", "99999999999999999999", "-", "+", ".", ":", " ", "T", "Z", "é", " BC"][..]), 0..7)) {
+        let (text, integer) = (parts.concat(), Kind::Integer { bits: 64, unsigned: false });
+        let kinds = [integer, Kind::Boolean, Kind::Float { bits: 32 }, Kind::Decimal { limit: Some((3, -2)) }, Kind::Date, Kind::Time { digits: 0 }, Kind::Instant { digits: 6 }];
+        for (from, to) in kinds.into_iter().flat_map(|from| kinds.map(|to| (from, to))) {
+            if let Ok(Value::Integer(number)) = Value::read(Cell::Text(text.as_bytes()), from).fit(to) && from != (Kind::Float { bits: 32 }) {
+                prop_assert_eq!(text.parse::<f64>().ok(), Some(number as f64));
+            }
         }
     }
 

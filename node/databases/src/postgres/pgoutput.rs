@@ -57,7 +57,7 @@ impl<'a> Fields<'a> {
 
     /// A row, with each value still in the server's text form.
     #[inline]
-    pub fn tuple(&mut self, cells: &mut Vec<Cell<'a>>) -> PgResult<()> {
+    fn tuple(&mut self, cells: &mut Vec<Cell<'a>>) -> PgResult<()> {
         cells.clear();
         for _ in 0..u16::from_be_bytes(self.array()?) {
             cells.push(match self.byte()? {

@@ -21,10 +21,10 @@ use trailgate_protocol::fold::{Folding, Slot, Step};
 use trailgate_protocol::row::RowBuf;
 use trailgate_protocol::schema::{Definition, Need, Table, TableName};
 
-/// The lock timeout is below `deadlock_timeout`, so that in a deadlock it is Trailgate that gives way.
+/// The lock timeout is well below `deadlock_timeout`, so that Trailgate leaves a deadlock before it is found.
 /// Sets come in key order, so probing an index is not random access, and beats hashing the whole table.
 /// A commit must be flushed before the trail behind it is purged.
-const SESSION: &str = "SET lock_timeout = '700ms'; SET check_function_bodies = off; SET random_page_cost = 1; \
+const SESSION: &str = "SET lock_timeout = '200ms'; SET check_function_bodies = off; SET random_page_cost = 1; \
     SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off'";
 /// A plan made while a table was small must not outlive its growth.
 const REPLAN_EVERY: Duration = Duration::from_secs(5);

@@ -1,10 +1,17 @@
 //! Damaged input to each of this engine's decoders.
 
+use super::connection::{Connection, Purpose};
 use super::endpoint::Endpoint;
-use super::pgoutput::Fields;
+use super::pgoutput::{Decoder, Fields};
+use super::setup::Setup;
 use super::{Lsn, copy};
+use crate::{Cancel, SourceScope};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
+use std::sync::Arc;
+use trailgate_protocol::batch::BatchId;
+use trailgate_protocol::cutter::Cutter;
+use trailgate_protocol::position::{Checkpoint, History};
 use trailgate_protocol::row::Cell;
 
 proptest! {
@@ -29,16 +36,6 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_row_of_pgoutput_is_refused_or_read_within_its_bytes(at in 0..13usize, byte: u8, cut in 0..=13usize) {
-        let mut message = b"\0\x03t\0\0\0\x04abcdnu".to_vec();
-        prop_assert_eq!(Fields(&message[..cut]).tuple(&mut Vec::new()).is_ok(), cut == message.len());
-        message[at] = byte;
-        let mut cells = Vec::new();
-        drop(Fields(&message).tuple(&mut cells));
-        prop_assert!(cells.len() <= message.len());
-    }
-
-    #[test]
     fn positions_sort_as_their_lsns_do(a: u64, b: u64) {
         prop_assert_eq!(Lsn(a).position().cmp(&Lsn(b).position()), a.cmp(&b));
         prop_assert_eq!(Lsn::parse(Lsn(a).position().as_str()).ok(), Lsn::parse(&Lsn(a).to_string()).ok());
@@ -49,5 +46,50 @@ proptest! {
         let url = format!("//user:{}hunter2@host:5432/db", noise.concat());
         let shown = Endpoint::parse(&url, "/".as_ref()).map_or_else(|fault| fault.to_string(), |endpoint| endpoint.to_string());
         prop_assert!(!shown.contains("hunter2"), "{url} gave {shown}");
+    }
+}
+
+fn text_field(text: &str) -> Vec<u8> {
+    [b"t", &(text.len() as u32).to_be_bytes()[..], text.as_bytes()].concat()
+}
+
+/// Every cut and many flips of every kind of message, against a real catalogue.
+#[test]
+fn damaged_pgoutput_never_panics_and_never_makes_an_unreadable_batch() {
+    let server = std::env::var("TRAILGATE_TEST_POSTGRES_URL").expect("run the tests with `cargo xtask test`");
+    let endpoint = Arc::new(Endpoint::parse(server.trim_start_matches("postgres:"), "/".as_ref()).unwrap());
+    let mut connection = Connection::open(&endpoint, Purpose::Queries, &Cancel::default()).unwrap();
+    let scope = SourceScope { cluster: "c".into(), database: "d".into(), wants: Arc::new(|_| true) };
+    connection.run("CREATE SCHEMA IF NOT EXISTS trailgate; CREATE TABLE IF NOT EXISTS trailgate.partitions (capture text, leaf oid, root oid, left_at pg_lsn)").unwrap();
+
+    let row = [b"\0\x02", &text_field("1")[..], &text_field("\\x00")].concat();
+    let notice = [b"I\0\0\0\x02N\0\x04", &["name", "public", "t", "how"].map(text_field).concat()[..]].concat();
+    let messages: [Vec<u8>; 9] = [
+        [&b"B"[..], &5u64.to_be_bytes(), &[0; 12]].concat(),
+        b"R\0\0\0\x01public\0t\0d\0\x02\x01a\0\0\0\0\x17\xff\xff\xff\xff\0b\0\0\0\0\x11\xff\xff\xff\xff".into(),
+        b"R\0\0\0\x02trailgate\0notices\0d\0\0".into(),
+        [b"I\0\0\0\x01N", &row[..]].concat(),
+        [b"U\0\0\0\x01K", &row[..], b"N", &row].concat(),
+        [b"D\0\0\0\x01O", &row[..]].concat(),
+        b"T\0\0\0\x01\0\0\0\0\x01".into(),
+        notice,
+        [&b"C\0"[..], &5u64.to_be_bytes(), &9u64.to_be_bytes(), &[0; 8]].concat(),
+    ];
+    let mut changes_in = |messages: &[Vec<u8>]| {
+        let start = Checkpoint { history: History("h".into()), bookmark: Lsn(0).position().into() };
+        let mut cutter = Cutter::new(start, BatchId { epoch: 0, sequence: 0 }, 1 << 20);
+        let mut decoder = Decoder::new(Setup { connection: &mut connection, scope: &scope, name: "name" });
+        messages.iter().try_for_each(|message| decoder.decode(Fields(message), &mut cutter)).ok()?;
+        cutter.cut_whole().unwrap();
+        let contents = cutter.take_ready().pop()?.unpack(&mut Default::default()).unwrap();
+        Some(contents.records().map(Result::unwrap).filter(|record| !record.tables().is_empty()).count())
+    };
+    assert_eq!(changes_in(&messages), Some(5));
+    for (nth, at) in messages.iter().enumerate().flat_map(|(nth, message)| (0..message.len()).map(move |at| (nth, at)))
+    {
+        let (mut cut, mut flipped) = (messages.clone(), messages.clone());
+        cut[nth].truncate(at);
+        flipped[nth][at] ^= [1, 0x80, 0xff][at % 3];
+        assert!(changes_in(&cut) <= Some(5) && changes_in(&flipped) <= Some(6));
     }
 }

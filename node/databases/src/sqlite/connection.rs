@@ -155,3 +155,15 @@ impl File {
         body().and_then(|value| self.run("COMMIT").map(|()| value)).or_else(|error| self.rollback().and(Err(error)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    /// The trail behind a commit is purged, so the commit must outlast a power cut.
+    #[test]
+    fn commits_are_synced() {
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        for file in [super::File::create(&path).unwrap(), super::File::open(&path).unwrap()] {
+            assert_eq!(file.value::<i64>("PRAGMA synchronous", []).unwrap(), 2, "2 is FULL");
+        }
+    }
+}
