@@ -17,6 +17,12 @@ mod node;
 mod pump;
 mod telemetry;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> std::process::ExitCode {
+    // Batches pass between threads, and an allocator that keeps freed memory for the thread that freed it
+    // doubles a node's size under a large backlog. This one can be told to give it back at once.
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 0);
     cli::main()
 }

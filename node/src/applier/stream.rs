@@ -22,7 +22,7 @@ use trailgate_trail::failpoint::failpoint;
 use trailgate_trail::{Reader, TrailError};
 
 /// Shared by the routes that end at a node, down to a floor for each.
-const GROUP_BYTES: usize = 24 << 20;
+const GROUP_BYTES: usize = 20 << 20;
 const LEAST_GROUP_BYTES: usize = 2 << 20;
 /// What a change costs in memory while it is folded, beyond its own bytes.
 const CHANGE_OVERHEAD_BYTES: usize = 128;

@@ -46,9 +46,10 @@ impl Actor for Collector {
     fn started(&mut self, context: &mut Context<Self>) {
         let (site, worker) = (self.site.clone(), self.shift.worker.clone());
         Shift::run(self, context, async move {
+            let same_trail = site.trail.writer();
             match collect(&site, &worker).await {
                 Err(fault) if fault.details().recovery == Recovery::Resync => {
-                    blocking(move || confirm_gap(&site, &worker, fault)).await
+                    blocking(move || confirm_gap(&site, &worker, &same_trail, fault)).await
                 }
                 outcome => outcome,
             }
@@ -75,9 +76,10 @@ async fn sync(writer: &Writer) -> Result<(), Fault> {
 
 /// The source may have purged what this trail lacks because another process applied it. That is no gap:
 /// the trail is given up, which makes the applier start again from the target's checkpoint.
-fn confirm_gap(site: &TargetSite, worker: &Worker, gap: Fault) -> Result<(), Fault> {
+fn confirm_gap(site: &TargetSite, worker: &Worker, same_trail: &Writer, gap: Fault) -> Result<(), Fault> {
     let checkpoint = site.connect(&worker.cancel)?.progress()?.checkpoint;
     let own = site.trail.standing().map(|own| own.reached);
+    same_trail.check()?;
     if checkpoint
         .zip(own)
         .is_some_and(|(theirs, own)| theirs.history == own.history && theirs.position() <= own.position())

@@ -14,9 +14,10 @@ use std::time::{Duration, Instant};
 use trailgate_protocol::batch::Batch;
 use trailgate_protocol::encoding;
 
-const PIECE_BYTES: usize = 16 << 10;
+/// sled keeps up to 17 values in a page, and makes a blob of a page that is over a quarter of its segment size.
+const PIECE_BYTES: usize = 4 << 10;
 const CACHE_BYTES: u64 = 2 << 20;
-const SLED_SEGMENT_BYTES: usize = 2 << 20;
+const SLED_SEGMENT_BYTES: usize = 512 << 10;
 const CHECKPOINTS_KEY: &[u8] = b"checkpoints";
 const CHECKPOINTS_VERSION: u16 = 1;
 
@@ -46,6 +47,11 @@ fn piece_key(index: u64, piece: u32) -> [u8; 13] {
     key[1..9].copy_from_slice(&index.to_be_bytes());
     key[9..].copy_from_slice(&piece.to_be_bytes());
     key
+}
+
+/// sled puts off freeing pages until the same thread has put off many more, which for an idle one is never.
+fn free_pages() {
+    crossbeam_epoch::pin().flush();
 }
 
 impl Segment {
@@ -79,6 +85,7 @@ impl Segment {
         for (piece, bytes) in (0..).zip(batch.bytes().chunks(PIECE_BYTES)) {
             self.database.insert(piece_key(index, piece), bytes).map_err(TrailError::sled(&self.folder))?;
         }
+        free_pages();
         Ok(())
     }
 
@@ -91,6 +98,7 @@ impl Segment {
                 break;
             }
         }
+        free_pages();
         Batch::decode(bytes.into()).map_err(|error| match TrailError::format(&self.folder)(error) {
             TrailError::Damaged { path, why } => TrailError::Damaged { path, why: format!("batch {index}: {why}") },
             other => other,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 use trailgate_protocol::batch::Batch;
 
-const FULL_SEGMENT_BYTES: usize = 16 << 20;
+const FULL_SEGMENT_BYTES: usize = 8 << 20;
 const TAIL_BYTES: usize = 2 << 20;
 /// What a batch costs in memory beyond its bytes, which matters when each holds one small row.
 const BATCH_OVERHEAD_BYTES: usize = 512;
