@@ -116,6 +116,13 @@ impl Cluster {
         self.path(format!("failpoints-{node}"))
     }
 
+    /// Returns the file, whose removal takes the failpoint back.
+    pub fn set_failpoint(&self, node: &str, point: &str, action: &str) -> Result<PathBuf> {
+        let (draft, file) = (self.failpoints(node).join("draft"), self.failpoints(node).join(point));
+        fs::create_dir_all(self.failpoints(node))?;
+        Ok(fs::write(&draft, action).and_then(|()| fs::rename(draft, &file)).map(|()| file)?)
+    }
+
     /// Leaves the folder, with the nodes' logs and trails, for someone to look at.
     pub fn keep(&mut self) -> &Path {
         self.folder.disable_cleanup(true);

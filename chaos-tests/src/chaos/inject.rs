@@ -78,12 +78,6 @@ impl Stage {
         })
     }
 
-    pub(super) fn set_failpoint(&self, side: Side, point: &str, action: &str) -> Result<PathBuf> {
-        let (draft, file) =
-            (self.cluster.failpoints(side.node()).join("draft"), self.cluster.failpoints(side.node()).join(point));
-        Ok(fs::write(&draft, action).and_then(|()| fs::rename(draft, &file)).map(|()| file)?)
-    }
-
     /// Runs `cause`, and returns when the nodes have logged `words` once more than before.
     fn expect_in_log(&mut self, words: &str, cause: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let before = self.cluster.logs().matches(words).count();
@@ -106,7 +100,7 @@ impl Stage {
                 pause.and_then(|()| self.cluster.node(side.node())?.signal(Signal::CONT))
             }
             Fault::Panic(side, point) => {
-                let file = self.set_failpoint(side, point, "panic")?;
+                let file = self.cluster.set_failpoint(side.node(), point, "panic")?;
                 until("the actor panics", || self.cluster.command(&["status"]).map(|_| !file.exists()))?;
                 if point.starts_with("manager") {
                     self.await_exit(side).and_then(|()| self.cluster.start(side.node()))
@@ -115,7 +109,7 @@ impl Stage {
                 }
             }
             Fault::CrashAt(side, point) => {
-                self.set_failpoint(side, point, "crash")?;
+                self.cluster.set_failpoint(side.node(), point, "crash")?;
                 self.await_exit(side).and_then(|()| self.lose_power(side, phase))
             }
             Fault::PowerLoss(side) => self.lose_power(side, phase),

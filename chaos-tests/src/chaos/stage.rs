@@ -55,8 +55,7 @@ impl Stage {
         }
         for side in [Side::Source, Side::Target] {
             // Sealing each second makes the source forget, and the trails purge, within every round.
-            std::fs::create_dir(cluster.failpoints(side.node()))?;
-            std::fs::write(cluster.failpoints(side.node()).join("seal_often"), "")?;
+            cluster.set_failpoint(side.node(), "seal_often", "")?;
         }
         Ok(Self { writers: Vec::new(), checker: None, cluster, link, servers, random: fastrand::Rng::with_seed(seed) })
     }
@@ -111,7 +110,7 @@ impl Stage {
                 self.write(transactions).and_then(|()| self.cluster.wait())?;
             }
             Phase::Load => {
-                let hold = self.set_failpoint(Side::Target, "load.after_chunk", "hold")?;
+                let hold = self.cluster.set_failpoint(WEST, "load.after_chunk", "hold")?;
                 // An earlier load's other lanes may have left one.
                 drop(std::fs::remove_file(hold.with_added_extension("reached")));
                 self.insist(&["resync", "main", "--yes"])?;
@@ -124,7 +123,7 @@ impl Stage {
                 self.cluster.stop(WEST)?;
                 self.write(120)?;
                 // Slowed to less than the applications write, it cannot catch up before it is released.
-                let brake = self.set_failpoint(Side::Target, "collector.after_store", "slow")?;
+                let brake = self.cluster.set_failpoint(WEST, "collector.after_store", "slow")?;
                 self.cluster.start(WEST)?;
                 crate::until("the backlog is being applied", || {
                     Ok(self.cluster.actor("applier")?["changes"].as_u64() > Some(0))

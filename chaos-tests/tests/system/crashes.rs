@@ -19,23 +19,18 @@ pub fn kill_at_random(cluster: &mut Cluster, random: &mut fastrand::Rng, longest
     cluster.kill(node).and_then(|()| cluster.start(node))
 }
 
-/// Kills each node once while tables are being copied. The test keeps the load from finishing sooner.
-pub fn kill_during_load(cluster: &mut Cluster, random: &mut fastrand::Rng) -> Result<()> {
-    let mut nodes = [EAST, WEST];
-    random.shuffle(&mut nodes);
-    for node in nodes {
-        trailgate_chaos_tests::until("rows are being loaded", || {
-            let applier = cluster.actor("applier")?;
-            anyhow::ensure!(
-                applier["state"] != "running" && applier["state"] != "stopped",
-                "the load is over: {applier}"
-            );
-            let is_under_way = |table: &serde_json::Value| table["done"] == false && table["rows"].as_u64() > Some(0);
-            Ok(applier["state"] == "loading" && applier["load"].as_array().into_iter().flatten().any(is_under_way))
-        })?;
-        cluster.kill(node).and_then(|()| cluster.start(node))?;
+/// Starts both nodes, and kills each once while a table is half copied.
+pub fn start_and_kill_during_load(cluster: &mut Cluster) -> Result<()> {
+    let hold = cluster.set_failpoint(WEST, "load.after_chunk", "hold")?;
+    cluster.start_both()?;
+    for node in [WEST, EAST] {
+        let reached = hold.with_added_extension("reached");
+        trailgate_chaos_tests::until("a table is half copied", || Ok(reached.exists()))?;
+        cluster.kill(node)?;
+        std::fs::remove_file(reached)?;
+        cluster.start(node)?;
     }
-    Ok(())
+    Ok(std::fs::remove_file(hold)?)
 }
 
 fn either_node_is_killed_during_the_load_and_the_stream(from: Engine, to: Engine) -> Result<()> {
@@ -43,8 +38,7 @@ fn either_node_is_killed_during_the_load_and_the_stream(from: Engine, to: Engine
     bank.found(&source)?;
     let tellers = [bank.teller(&source, 1)?, bank.teller(&source, 2)?];
     let mut cluster = Cluster::new(&source, &to.create()?, "")?;
-    cluster.start_both()?;
-    kill_during_load(&mut cluster, &mut random)?;
+    start_and_kill_during_load(&mut cluster)?;
     (0..3).try_for_each(|_| kill_at_random(&mut cluster, &mut random, 800))?;
     cluster.wait()?;
 

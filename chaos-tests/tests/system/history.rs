@@ -146,8 +146,7 @@ fn a_restored_target_catches_up_only_from_a_trail_that_is_retained() -> Result<(
     for retain in ["1h", "0s"] {
         let mut cluster = Cluster::new(&crate::database(Engine::Sqlite, T)?, &Engine::Sqlite.create()?, "")?;
         cluster.edit("[databases.target]", &format!("trail = {{ retain = '{retain}' }}\n[databases.target]"))?;
-        std::fs::create_dir(cluster.failpoints(EAST))?;
-        std::fs::write(cluster.failpoints(EAST).join("seal_often"), "")?;
+        cluster.set_failpoint(EAST, "seal_often", "")?;
         cluster.start_both().and_then(|()| cluster.wait())?;
         cluster.target.run(&format!("VACUUM INTO '{}'", cluster.path("backup.db").display()))?;
         // By the time that the last is forgotten by the source, the first has had its chance to be purged.

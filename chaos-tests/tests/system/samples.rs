@@ -1,7 +1,7 @@
 //! Public sample databases, replicated under writes and kills. They run when `TRAILGATE_SAMPLES` names
 //! their folder, and `cargo xtask test` says so when it does not.
 
-use crate::crashes::{kill_at_random, kill_during_load};
+use crate::crashes::{kill_at_random, start_and_kill_during_load};
 use anyhow::{Context, Result};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,8 +17,7 @@ fn sample(name: &str) -> Result<PathBuf> {
 
 fn replicate_under_kills(source: &Database, to: Engine, writers: Vec<Background>) -> Result<usize> {
     let (mut cluster, mut random) = (Cluster::new(source, &to.create()?, "")?, fastrand::Rng::with_seed(3));
-    cluster.start_both()?;
-    kill_during_load(&mut cluster, &mut random)?;
+    start_and_kill_during_load(&mut cluster)?;
     (0..3).try_for_each(|_| kill_at_random(&mut cluster, &mut random, 1000))?;
     cluster.wait()?;
     (0..6).try_for_each(|_| kill_at_random(&mut cluster, &mut random, 1000))?;

@@ -59,11 +59,13 @@ pub(crate) fn create_statements(target: &impl LedgerSql) -> [String; 2] {
     [
         create(
             "checkpoints",
-            "history text NOT NULL, position text NOT NULL, last_at text NOT NULL, last_unix_micros text NOT NULL, PRIMARY KEY (cluster, route)",
+            "history text NOT NULL, position text NOT NULL, last_at text NOT NULL, \
+             last_unix_micros text NOT NULL, PRIMARY KEY (cluster, route)",
         ),
         create(
             "loaded_tables",
-            "schema_name text NOT NULL, table_name text NOT NULL, position text, description text NOT NULL, PRIMARY KEY (cluster, route, schema_name, table_name)",
+            "schema_name text NOT NULL, table_name text NOT NULL, position text, description text NOT NULL, \
+             PRIMARY KEY (cluster, route, schema_name, table_name)",
         ),
     ]
 }

@@ -152,9 +152,15 @@ impl Group<'_> {
                 (None, _) | (_, TruncatePolicy::Ignore) => {}
                 (Some((slot, _)), TruncatePolicy::Apply) => slots.push(*slot),
                 (Some(_), TruncatePolicy::Stop) => {
-                    return Err(Fault::new(Recovery::Resync, "a table was truncated, and the flow says to stop at that")
-                        .table(&mention.described.name)
-                        .remedy("to keep the target's rows, set truncate = \"ignore\" and restart its node; to follow the source, copy the table again"));
+                    return Err(Fault::new(
+                        Recovery::Resync,
+                        "a table was truncated, and the flow says to stop at that",
+                    )
+                    .table(&mention.described.name)
+                    .remedy(
+                        "to keep the target's rows, set truncate = \"ignore\" and restart its node; \
+                             to follow the source, copy the table again",
+                    ));
                 }
             }
         }

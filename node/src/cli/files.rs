@@ -24,7 +24,8 @@ pub(super) fn certs(host: &Host) -> Outcome {
     say(match written.is_empty() {
         true => "Every certificate is already there.",
         false => {
-            "A node's host needs ca.crt and that node's two files. Commands need ca.crt and the operator's two.\nKeep ca.key private: it is needed only to add a node."
+            "A node's host needs ca.crt and that node's two files. Commands need ca.crt and the operator's two.\n\
+             Keep ca.key private: it is needed only to add a node."
         }
     });
     Ok(())

@@ -90,7 +90,8 @@ impl Statuses<'_> {
 
     fn json(&self) -> serde_json::Value {
         let nodes = self.nodes.iter().map(|(name, status)| {
-            json!({ "name": name, "reachable": status.is_ok(), "version": status.as_ref().ok().map(|s| &s.version), "fault": status.as_ref().err() })
+            let version = status.as_ref().ok().map(|status| &status.version);
+            json!({ "name": name, "reachable": status.is_ok(), "version": version, "fault": status.as_ref().err() })
         });
         let actors = self.cluster.actors().into_iter().map(|(node, actor)| {
             let (status, route) = (self.of(&actor), actor.route());

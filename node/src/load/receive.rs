@@ -164,11 +164,14 @@ impl Lane<'_> {
     fn load(&mut self, index: usize, job: &Job) -> Result<(), Fault> {
         let table = &job.definition.table;
         let _span = tracing::debug_span!("load", table = %table.name).entered();
-        self.fill(index, job).map_err(|fault| match job.recipe.is_some() && fault.details().column.is_some() {
-            // The table was rolled back with its rows, so there is nothing to alter.
-            true => fault.instead("create the target's table yourself, with a type that holds the value; `trailgate check --sql` prints it"),
-            false => fault,
-        }.table(&table.name))?;
+        self.fill(index, job).map_err(|fault| {
+            match job.recipe.is_some() && fault.details().column.is_some() {
+                // The table was rolled back with its rows, so there is nothing to alter.
+                true => fault.instead("create the target's table yourself, with a type that holds the value"),
+                false => fault,
+            }
+            .table(&table.name)
+        })?;
         self.worker.status.update(|status| status.load[index].done = true);
         Ok(())
     }

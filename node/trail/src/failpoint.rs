@@ -1,8 +1,8 @@
 //! Hooks for the chaos tests. A release build has none of this: the functions there are empty.
 //!
 //! `TRAILGATE_FAILPOINTS` names a folder. A file in it that is named after a point makes the node crash
-//! or panic there, once, or linger there for as long as the file stays. Each sync leaves a copy of what it made durable under `synced`, from which a
-//! test rebuilds what a power cut would have left.
+//! or panic there, once, or linger there for as long as the file stays. Each sync leaves a copy of
+//! what it made durable under `synced`, from which a test rebuilds what a power cut would leave.
 
 use std::path::Path;
 

@@ -69,7 +69,8 @@ fn read_stretches(reading: &mut Reading<'_>, start: Lsn) -> PgResult<bool> {
         let up_to = Lsn(reached.0 + stretch_bytes.max(reread_bytes));
         has_seen_end = up_to >= end;
         let changes = format!(
-            "pg_logical_slot_get_binary_changes('{copy}', '{up_to}', NULL, 'proto_version', '1', 'publication_names', '{slot}')"
+            "pg_logical_slot_get_binary_changes('{copy}', '{up_to}', NULL, \
+             'proto_version', '1', 'publication_names', '{slot}')"
         );
         frontend::query(&format!("COPY (SELECT data FROM {changes}) TO STDOUT (FORMAT binary)"), &mut reader.output)?;
         reader.drain(|message| {

@@ -38,13 +38,17 @@ pub(super) fn run(endpoint: &Arc<Endpoint>, cluster: &str, database: &str) -> Pg
             connection.execute("DELETE FROM trailgate.partitions WHERE capture = $1", &[&name])?;
             found += connection.execute("DELETE FROM trailgate.captures WHERE name = $1", &[&name])?.1;
             if !connection.is_true("SELECT EXISTS (SELECT FROM trailgate.captures)", &[])? {
-                connection.run("DROP TABLE trailgate.captures, trailgate.captured_tables, trailgate.partitions, trailgate.replica_identities, trailgate.notices")?;
+                connection.run(
+                    "DROP TABLE trailgate.captures, trailgate.captured_tables, trailgate.partitions, \
+                     trailgate.replica_identities, trailgate.notices",
+                )?;
             }
         }
         if has(connection, "checkpoints")? {
             connection.execute("DELETE FROM trailgate.loaded_tables WHERE cluster = $1", &[cluster])?;
             found += connection.execute("DELETE FROM trailgate.checkpoints WHERE cluster = $1", &[cluster])?.1;
-            let in_use = "SELECT EXISTS (SELECT FROM trailgate.checkpoints) OR EXISTS (SELECT FROM trailgate.loaded_tables)";
+            let in_use =
+                "SELECT EXISTS (SELECT FROM trailgate.checkpoints) OR EXISTS (SELECT FROM trailgate.loaded_tables)";
             if !connection.is_true(in_use, &[])? {
                 connection.run("DROP TABLE trailgate.checkpoints, trailgate.loaded_tables")?;
             }
