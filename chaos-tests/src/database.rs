@@ -54,6 +54,20 @@ impl Session {
         outcome.with_context(|| format!("in: {sql:.300}"))
     }
 
+    /// Prepares a statement whose one parameter is `$1`, and runs it for each of `values`.
+    pub fn repeat(&mut self, sql: &str, mut values: impl Iterator<Item = i64>) -> Result<()> {
+        match self {
+            Session::Postgres(client) => {
+                let statement = client.prepare(sql)?;
+                Ok(values.try_for_each(|value| client.execute(&statement, &[&value]).map(drop))?)
+            }
+            Session::Sqlite(connection) => {
+                let mut statement = connection.prepare(sql)?;
+                Ok(values.try_for_each(|value| statement.execute([value]).map(drop))?)
+            }
+        }
+    }
+
     pub fn rows(&mut self, sql: &str) -> Result<Vec<Row>> {
         match self {
             Session::Postgres(client) => {

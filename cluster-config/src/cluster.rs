@@ -1,12 +1,15 @@
 //! A cluster, as its file describes it.
 
 use crate::error::{ConfigError, Located, Source};
+use crate::peers::Peering;
 use crate::selection::Selection;
 use secrecy::SecretString;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 use trailgate_protocol::link::RouteId;
+use trailgate_protocol::source_column::SourceColumn;
 use trailgate_protocol::status::ActorId;
 
 #[derive(Debug)]
@@ -51,6 +54,46 @@ pub struct Route {
     pub selection: Selection,
     pub load: LoadMode,
     pub truncate: TruncatePolicy,
+    pub source_column: Option<SourceColumn>,
+    /// Set for a route between peers.
+    pub peering: Option<Arc<Peering>>,
+    pub place: Place,
+}
+
+/// What the other routes of the cluster mean for this one.
+#[derive(Debug, Clone, Default)]
+pub struct Place {
+    /// The routes into its source that may carry its tables, as indexes into [`Cluster::routes`].
+    pub fed_by: Vec<usize>,
+    /// The databases that the rows of its load may have been loaded from, and last its source.
+    pub load_path: Vec<String>,
+    /// Its target's capture may see what it writes, so that must be marked.
+    pub is_marked: bool,
+    /// Some route passes what it writes on.
+    pub is_forwarded: bool,
+    /// It leads back to where a ring's rows start out, so its target has all that a load would bring.
+    pub closes_ring: bool,
+    /// Its source may lack tables that another route has yet to create there.
+    pub awaits_tables: bool,
+    /// The most routes that a change takes to come to its target this way.
+    pub hops: usize,
+    /// The other routes into its target that may write to the same tables, unless it is between peers.
+    pub shares_target_with: Vec<RouteId>,
+}
+
+impl Route {
+    /// Whether to send a change that has been through these databases. Peers send theirs to each other directly.
+    pub fn may_pass<'p>(&self, mut path: impl Iterator<Item = &'p str>) -> bool {
+        match &self.peering {
+            Some(peering) => !path.any(|database| peering.peers.iter().any(|peer| peer == database)),
+            None => !path.any(|database| database == self.id.to),
+        }
+    }
+
+    /// What its two ends must agree on.
+    pub fn terms(&self) -> String {
+        format!("{}{}", self.selection, self.peering.as_ref().map(|peering| format!("; {peering}")).unwrap_or_default())
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -145,6 +188,29 @@ impl Cluster {
 
     pub fn routes_from(&self, database: &str) -> impl Iterator<Item = &Route> {
         self.routes.iter().filter(move |route| route.id.from == database)
+    }
+
+    pub fn routes_to(&self, database: &str) -> impl Iterator<Item = &Route> {
+        self.routes.iter().filter(move |route| route.id.to == database)
+    }
+
+    /// Whether some route is to give `database` its tables.
+    pub fn is_loaded(&self, database: &str) -> bool {
+        let loads =
+            |route: &Route| route.peering.as_ref().map_or(!route.place.closes_ring, |peering| peering.seed != database);
+        self.routes_to(database).any(loads)
+    }
+
+    /// `chosen`, and every route by which a change can come to one of them.
+    pub fn with_upstream<'c>(&'c self, mut chosen: Vec<&'c Route>) -> Vec<&'c Route> {
+        let (mut known, mut next): (BTreeSet<&RouteId>, usize) = (chosen.iter().map(|route| &route.id).collect(), 0);
+        while let Some(&route) = chosen.get(next) {
+            let feeders = route.place.fed_by.iter().map(|&index| &self.routes[index]);
+            let forwarded = feeders.filter(|feeder| route.may_pass([feeder.id.from.as_str()].into_iter()));
+            chosen.extend(forwarded.filter(|feeder| known.insert(&feeder.id)));
+            next += 1;
+        }
+        chosen
     }
 
     /// The routes that `FLOW [--from DATABASE] [--to DATABASE]` names.

@@ -4,16 +4,24 @@ mod cluster;
 mod error;
 mod expand;
 mod parse;
+mod paths;
+mod peers;
 mod plan;
 mod section;
 mod selection;
 
-pub use cluster::{Cluster, Database, LoadMode, Node, Route, TrailLimits, TruncatePolicy};
+pub use cluster::{Cluster, Database, LoadMode, Node, Place, Route, TrailLimits, TruncatePolicy};
 pub use error::ConfigError;
+pub use peers::Peering;
 pub use selection::{Pattern, Selection};
 
 /// What `trailgate init` writes.
 pub const STARTER: &str = include_str!("../topologies/one-way.toml");
+
+/// The other examples that `trailgate demo` runs.
+pub const BROADCAST: &str = include_str!("../topologies/broadcast.toml");
+pub const CONSOLIDATION: &str = include_str!("../topologies/consolidation.toml");
+pub const ACTIVE_ACTIVE: &str = include_str!("../topologies/active-active.toml");
 
 #[cfg(test)]
 mod tests;

@@ -1,12 +1,21 @@
 //! From flows to routes.
 
-use crate::cluster::{Database, LoadMode, Node, Route, TruncatePolicy};
+use crate::cluster::{Database, LoadMode, Node, Place, Route, TruncatePolicy};
 use crate::error::{ConfigError, Located};
+use crate::peers::Peering;
 use crate::section::Section;
 use crate::selection::{Pattern, Selection};
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use trailgate_protocol::link::RouteId;
+use trailgate_protocol::source_column::SourceColumn;
+use wildmatch::WildMatch;
 
+const ONE_WAY_KEYS: &[&str] = &["from", "to", "source_column", "truncate"];
+const PEER_KEYS: &[&str] = &["peers", "seed", "conflict"];
+const SHARED_KEYS: &[&str] = &["tables", "except", "load", "on_error", "ddl", "table"];
+/// Of a table's section, and not yet built.
+pub(crate) const MAPPING_KEYS: &[&str] = &["target", "where", "exclude", "rename", "set", "key", "history", "column"];
 const LOAD_MODES: &[(&str, LoadMode)] =
     &[("empty", LoadMode::Empty), ("replace", LoadMode::Replace), ("merge", LoadMode::Merge), ("none", LoadMode::None)];
 const TRUNCATE_POLICIES: &[(&str, TruncatePolicy)] =
@@ -17,58 +26,133 @@ pub(crate) fn routes(
     nodes: &BTreeMap<String, Node>,
     databases: &BTreeMap<String, Database>,
 ) -> Result<Vec<Route>, ConfigError> {
-    let mut routes: Vec<Route> = Vec::new();
-    for (flow, section) in flows {
-        section.allow(
-            &["from", "to", "tables", "except", "load", "on_error", "ddl", "truncate"],
-            &["peers", "seed", "conflict", "source_column", "delay", "table"],
-        )?;
-        section.choice("on_error", &[("stop", ())], &["park"])?;
-        section.choice("ddl", &[("stop", ())], &["follow", "additive", "ignore"])?;
-        let load = section.choice("load", LOAD_MODES, &[])?.unwrap_or_default();
-        let truncate = section.choice("truncate", TRUNCATE_POLICIES, &[])?.unwrap_or_default();
-        let selection = selection(&section)?;
-
-        let sources = ends(&section, "from", databases)?;
-        if let Some((second, _)) = sources.get(1) {
-            return Err(section.not_built(&second.span, "more than one source in a flow"));
-        }
-        for (from, source) in &sources {
-            for (to, target) in ends(&section, "to", databases)? {
-                let route = Route {
-                    id: RouteId { flow: flow.clone(), from: from.value.clone(), to: to.value },
-                    source_node: source.node.clone(),
-                    target_node: target.node.clone(),
-                    selection: selection.clone(),
-                    load,
-                    truncate,
-                };
-                check(&route, &routes, nodes).map_err(|error| section.source.locate(error, &to.span))?;
-                routes.push(route);
-            }
+    let (mut routes, mut named_at) = (Vec::new(), Vec::new());
+    for (name, section) in &flows {
+        let flow = Flow::parse(section, databases)?;
+        for (from, to) in flow.pairs() {
+            let route =
+                flow.route(RouteId { flow: name.clone(), from: from.value.clone(), to: to.value.clone() }, databases);
+            check(&route, nodes).map_err(|error| section.source.locate(error, &to.span))?;
+            routes.push(route);
+            named_at.push((section.source, to.span.clone()));
         }
     }
+    crate::paths::trace(&mut routes).map_err(|(route, error)| named_at[route].0.locate(error, &named_at[route].1))?;
     Ok(routes)
 }
 
-fn ends<'d>(
-    section: &Section<'_>,
-    key: &str,
-    databases: &'d BTreeMap<String, Database>,
-) -> Result<Vec<(Located<String>, &'d Database)>, ConfigError> {
-    let names = section.list(key)?.filter(|names| !names.is_empty()).ok_or_else(|| section.missing(key, "\"shop\""))?;
-    let find = |name: Located<String>| match databases.get(&name.value) {
-        Some(database) => Ok((name, database)),
-        None if name.value.contains('*') => Err(section.not_built(&name.span, "a wildcard among databases")),
-        None => Err(section.source.locate(ConfigError::unknown("database", &name.value, databases.keys()), &name.span)),
-    };
-    names.into_iter().map(find).collect()
+struct Flow {
+    sources: Vec<Located<String>>,
+    targets: Vec<Located<String>>,
+    selection: Selection,
+    load: LoadMode,
+    truncate: TruncatePolicy,
+    source_column: Option<String>,
+    peering: Option<Arc<Peering>>,
 }
 
-fn selection(section: &Section<'_>) -> Result<Selection, ConfigError> {
-    let patterns = |texts: Vec<Located<String>>| -> Result<Vec<Pattern>, ConfigError> {
-        texts.iter().map(|text| Pattern::parse(&text.value).map_err(|e| section.source.locate(e, &text.span))).collect()
+impl Flow {
+    fn parse(section: &Section<'_>, databases: &BTreeMap<String, Database>) -> Result<Self, ConfigError> {
+        section.allow(&[ONE_WAY_KEYS, PEER_KEYS, SHARED_KEYS].concat(), &["delay"])?;
+        section.choice("on_error", &[("stop", ())], &["park"])?;
+        section.choice("ddl", &[("stop", ())], &["follow", "additive", "ignore"])?;
+        let is_peers = section.list("peers")?.is_some();
+        let (sources, targets, peering) = if is_peers {
+            section.refuse(ONE_WAY_KEYS, "has no use between `peers`")?;
+            let peers = ends(section, "peers", databases)?;
+            let peering = Peering::parse(section, &peers)?;
+            (peers, ends(section, "peers", databases)?, Some(Arc::new(peering)))
+        } else {
+            section.refuse(PEER_KEYS, "has no use without `peers`")?;
+            for (_, table) in section.named_sections("table")? {
+                table.refuse(&["conflict", "delta"], "has no use without `peers`")?;
+                table.allow(&[], MAPPING_KEYS)?;
+            }
+            (ends(section, "from", databases)?, ends(section, "to", databases)?, None)
+        };
+        let source_column = section.text("source_column")?.map(|column| column.value);
+        if source_column.as_ref().is_some_and(String::is_empty) {
+            return Err(section.missing("source_column", "\"site\""));
+        }
+        let flow = Self {
+            selection: selection(section, is_peers)?,
+            load: section.choice("load", LOAD_MODES, &[])?.unwrap_or_default(),
+            truncate: section.choice("truncate", TRUNCATE_POLICIES, &[])?.unwrap_or_default(),
+            sources,
+            targets,
+            source_column,
+            peering,
+        };
+        flow.check_load(section).map(|()| flow)
+    }
+
+    fn check_load(&self, section: &Section<'_>) -> Result<(), ConfigError> {
+        let (message, help) = match (self.load, &self.peering) {
+            (LoadMode::Merge, Some(_)) => (
+                "a merge would leave the peers with different rows",
+                "write \"replace\", or \"none\" if they are equal",
+            ),
+            (LoadMode::Merge | LoadMode::Replace, None) if self.sources.len() > 1 && self.source_column.is_none() => {
+                ("one source's load would overwrite another's rows", "add `source_column`, or leave `load` out")
+            }
+            _ => return Ok(()),
+        };
+        Err(section.source.error(&section.text("load")?.map(|load| load.span).unwrap_or_default(), message, help))
+    }
+
+    /// Where lists or wildcards share a database, it is not its own target.
+    fn pairs(&self) -> impl Iterator<Item = (&Located<String>, &Located<String>)> {
+        let is_alone = self.sources.len() == 1 && self.targets.len() == 1;
+        let pairs = self.sources.iter().flat_map(|from| self.targets.iter().map(move |to| (from, to)));
+        pairs.filter(move |(from, to)| is_alone || from.value != to.value)
+    }
+
+    fn route(&self, id: RouteId, databases: &BTreeMap<String, Database>) -> Route {
+        Route {
+            source_node: databases[&id.from].node.clone(),
+            target_node: databases[&id.to].node.clone(),
+            selection: self.selection.clone(),
+            load: self.load,
+            truncate: self.truncate,
+            source_column: self.source_column.clone().map(|name| SourceColumn { name, source: id.from.clone() }),
+            peering: self.peering.clone(),
+            place: Place::default(),
+            id,
+        }
+    }
+}
+
+/// The databases that `key` names, each once.
+fn ends(
+    section: &Section<'_>,
+    key: &str,
+    databases: &BTreeMap<String, Database>,
+) -> Result<Vec<Located<String>>, ConfigError> {
+    let names = section.list(key)?.filter(|names| !names.is_empty()).ok_or_else(|| section.missing(key, "\"shop\""))?;
+    let mut ends: Vec<Located<String>> = Vec::new();
+    for name in names {
+        let pattern = WildMatch::new(&name.value);
+        let found: Vec<&String> = databases.keys().filter(|database| pattern.matches(database)).collect();
+        if found.is_empty() {
+            return Err(section
+                .source
+                .locate(ConfigError::unknown("database", &name.value, databases.keys()), &name.span));
+        }
+        for database in found {
+            if !ends.iter().any(|end| end.value == *database) {
+                ends.push(Located { value: database.clone(), span: name.span.clone() });
+            }
+        }
+    }
+    Ok(ends)
+}
+
+fn selection(section: &Section<'_>, is_portable: bool) -> Result<Selection, ConfigError> {
+    let pattern = |text: &Located<String>| match Pattern::parse(&text.value) {
+        Ok(pattern) => Ok(if is_portable { pattern.portable() } else { pattern }),
+        Err(error) => Err(section.source.locate(error, &text.span)),
     };
+    let patterns = |texts: Vec<Located<String>>| texts.iter().map(pattern).collect::<Result<Vec<_>, _>>();
     let tables = section.list("tables")?.map(patterns).transpose()?;
     if tables.as_ref().is_some_and(Vec::is_empty) {
         return Err(section.missing("tables", "[\"public.*\"]"));
@@ -76,28 +160,14 @@ fn selection(section: &Section<'_>) -> Result<Selection, ConfigError> {
     Ok(Selection { tables, except: patterns(section.list("except")?.unwrap_or_default())? })
 }
 
-fn check(route: &Route, earlier: &[Route], nodes: &BTreeMap<String, Node>) -> Result<(), ConfigError> {
-    let RouteId { from, to, .. } = &route.id;
+fn check(route: &Route, nodes: &BTreeMap<String, Node>) -> Result<(), ConfigError> {
     let has_address = |node: &String| nodes.get(node).is_some_and(|node| node.address.is_some());
-    let (message, help) = if from == to {
-        (format!("`{to}` cannot be its own target"), "name another database")
-    } else if let Some(other) = earlier.iter().find(|other| other.id.from == *from && other.id.to == *to) {
-        (
-            format!("changes would reach `{to}` twice: by {}, and by {}", other.id, route.id),
-            "keep one, with all the tables",
-        )
-    } else if let Some(other) = earlier.iter().find(|other| other.id.to == *from || other.id.from == *to) {
-        (
-            format!("with {} this makes a chain or a loop, which this release does not support", other.id),
-            "make each database only a source or only a target",
-        )
+    if route.id.from == route.id.to {
+        Err(ConfigError::new(format!("`{}` cannot be its own target", route.id.to), "name another database"))
     } else if !has_address(&route.source_node) && !has_address(&route.target_node) {
-        (
-            format!("no node of {} has an address, so neither can dial the other", route.id),
-            "give one of them an `address`",
-        )
+        let message = format!("no node of {} has an address, so neither can dial the other", route.id);
+        Err(ConfigError::new(message, "give one of them an `address`"))
     } else {
-        return Ok(());
-    };
-    Err(ConfigError::new(message, help))
+        Ok(())
+    }
 }

@@ -23,6 +23,14 @@ impl<'a> Section<'a> {
         })
     }
 
+    /// Refuses these keys, which `why` says are out of place.
+    pub fn refuse(&self, keys: &[&str], why: &str) -> Result<(), ConfigError> {
+        match self.table.keys().find(|key| keys.contains(&key.get_ref().as_ref())) {
+            Some(key) => Err(self.source.error(&key.span(), format!("`{}` {why}", key.get_ref()), "remove it")),
+            None => Ok(()),
+        }
+    }
+
     pub fn not_built(&self, span: &Range<usize>, what: &str) -> ConfigError {
         self.source.error(span, format!("{what} is not supported by this release"), "remove it")
     }

@@ -13,6 +13,9 @@ pub struct Selection {
     pub except: Vec<Pattern>,
 }
 
+/// What engines call their default schemas.
+const DEFAULT_SCHEMAS: [&str; 2] = ["public", "main"];
+
 impl fmt::Display for Selection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let list = |patterns: &[Pattern]| patterns.iter().map(Pattern::as_str).collect::<Vec<_>>().join(", ");
@@ -25,6 +28,15 @@ impl Selection {
     pub fn includes(&self, table: &TableName) -> bool {
         let any = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(table));
         self.tables.as_deref().is_none_or(any) && !any(&self.except)
+    }
+
+    /// False only if no table can be in both.
+    pub(crate) fn may_overlap(&self, other: &Selection) -> bool {
+        let every = [Pattern::every()];
+        let is_left_out = |pattern: &Pattern| self.except.iter().chain(&other.except).any(|out| out.covers(pattern));
+        let [ours, theirs] = [self, other].map(|selection| selection.tables.as_deref().unwrap_or(&every));
+        let theirs: Vec<&Pattern> = theirs.iter().filter(|pattern| !is_left_out(pattern)).collect();
+        ours.iter().filter(|pattern| !is_left_out(pattern)).any(|a| theirs.iter().any(|b| a.may_overlap(b)))
     }
 
     /// Refuses a table that is asked for by name but is not among `existing`: most likely it is misspelt.
@@ -54,7 +66,11 @@ pub struct Pattern {
     schema: Option<Part>,
     name: Part,
     has_wildcard: bool,
+    /// `public` stands for any engine's default schema.
+    is_portable: bool,
 }
+
+const WILDCARDS: [char; 2] = ['*', '?'];
 
 #[derive(Debug, Clone)]
 enum Part {
@@ -69,6 +85,35 @@ impl Part {
             Part::Loose(pattern) => pattern.matches(name),
         }
     }
+
+    /// Two wildcards are taken to overlap unless their fixed starts or ends rule it out.
+    fn may_overlap(&self, other: &Part) -> bool {
+        let (a, b) = match (self, other) {
+            (Part::Exact(name), part) | (part, Part::Exact(name)) => return part.matches(name),
+            (Part::Loose(a), Part::Loose(b)) => (a.pattern().to_lowercase(), b.pattern().to_lowercase()),
+        };
+        if !a.contains(WILDCARDS) || !b.contains(WILDCARDS) {
+            return self.matches(&b) || other.matches(&a);
+        }
+        let ends = |text: &str| {
+            let start: String = text.split(WILDCARDS).take(1).collect();
+            (start, text.rsplit(WILDCARDS).take(1).collect::<String>())
+        };
+        let ((a_start, a_end), (b_start, b_end)) = (ends(&a), ends(&b));
+        (a_start.starts_with(&b_start) || b_start.starts_with(&a_start))
+            && (a_end.ends_with(&b_end) || b_end.ends_with(&a_end))
+    }
+
+    /// Whether this is sure to match every name that `other` does.
+    fn covers(&self, other: &Part) -> bool {
+        match (self, other) {
+            (_, Part::Exact(name)) => self.matches(name),
+            (Part::Exact(_), Part::Loose(_)) => false,
+            (Part::Loose(own), Part::Loose(theirs)) => {
+                own.matches(&theirs.pattern()) && !(own.pattern().contains('?') && theirs.pattern().contains('*'))
+            }
+        }
+    }
 }
 
 impl Pattern {
@@ -81,14 +126,16 @@ impl Pattern {
         let part = |part: &str| match part.trim().strip_prefix('"') {
             Some(quoted) => Some(Part::Exact(quoted.strip_suffix('"')?.replace("\"\"", "\""))),
             None => {
-                has_wildcard |= part.contains(['*', '?']);
+                has_wildcard |= part.contains(WILDCARDS);
                 let is_name = !part.trim().is_empty() && !part.contains(['"', ',']);
                 is_name.then(|| Part::Loose(WildMatch::new_case_insensitive(part.trim())))
             }
         };
         let mut parts = text.split(is_separator).map(part).collect::<Option<Vec<_>>>().unwrap_or_default();
         match (parts.pop(), parts.pop(), parts.is_empty()) {
-            (Some(name), schema, true) => Ok(Self { text: text.into(), schema, name, has_wildcard }),
+            (Some(name), schema, true) => {
+                Ok(Self { text: text.into(), schema, name, has_wildcard, is_portable: false })
+            }
             _ => Err(ConfigError::new(
                 "this does not name a table",
                 "write `orders`, `sales.*` or `\"Odd.Name\"`, with each table in a string of its own",
@@ -97,8 +144,46 @@ impl Pattern {
     }
 
     pub fn matches(&self, table: &TableName) -> bool {
-        self.schema.as_ref().map_or(table.in_default_schema, |schema| schema.matches(&table.schema))
+        let schema = if self.is_portable && table.in_default_schema { DEFAULT_SCHEMAS[0] } else { &table.schema };
+        self.schema.as_ref().map_or(table.in_default_schema, |part| part.matches(schema))
             && self.name.matches(&table.name)
+    }
+
+    /// For peers, where one pattern must find the same table on every engine.
+    pub fn portable(mut self) -> Self {
+        self.schema.take_if(|schema| matches!(schema, Part::Loose(name) if name.pattern() == DEFAULT_SCHEMAS[1]));
+        Self { is_portable: true, ..self }
+    }
+
+    fn every() -> Self {
+        let any = || Part::Loose(WildMatch::new_case_insensitive("*"));
+        Self { text: "*.*".into(), schema: Some(any()), name: any(), has_wildcard: true, is_portable: false }
+    }
+
+    fn may_be_in_default_schema(&self) -> bool {
+        self.schema.as_ref().is_none_or(|schema| DEFAULT_SCHEMAS.iter().any(|default| schema.matches(default)))
+    }
+
+    fn may_overlap(&self, other: &Pattern) -> bool {
+        let same_schema = self.schema.as_ref().zip(other.schema.as_ref()).is_some_and(|(a, b)| a.may_overlap(b));
+        (same_schema || (self.may_be_in_default_schema() && other.may_be_in_default_schema()))
+            && self.name.may_overlap(&other.name)
+    }
+
+    fn covers(&self, other: &Pattern) -> bool {
+        let is_default = |schema: &Part| {
+            DEFAULT_SCHEMAS.iter().any(|default| matches!(schema, Part::Loose(name) if name.pattern() == *default))
+        };
+        let covers_schema = match (&self.schema, &other.schema) {
+            (Some(own), Some(theirs)) => own.covers(theirs),
+            (_, None) => self.may_be_in_default_schema(),
+            (None, Some(theirs)) => is_default(theirs),
+        };
+        covers_schema && self.name.covers(&other.name)
+    }
+
+    pub(crate) fn has_wildcard(&self) -> bool {
+        self.has_wildcard
     }
 
     pub fn as_str(&self) -> &str {

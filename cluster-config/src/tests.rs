@@ -37,18 +37,110 @@ fn a_misspelling_shows_its_line_and_the_likely_word() {
 
 #[test]
 fn what_is_not_built_is_refused() {
-    let lines = [
-        "delay = '1h'",
-        "on_error = 'park'",
-        "ddl = 'follow'",
-        "source_column = 's'",
-        "peers = []",
-        "table.t.where = 'x'",
-    ];
-    for line in lines {
+    for line in ["delay = '1h'", "on_error = 'park'", "ddl = 'follow'", "table.t.where = 'x'"] {
         assert_refused(&format!("{STARTER}{line}"), &["not supported by this release"]);
     }
-    assert_refused(&format!("{STARTER}[flows.back]\nfrom = 'reports'\nto = 'shop'"), &["a chain or a loop"]);
+}
+
+/// Databases `a` to `d`, `till-1` and `till-2` on one node, with these flows.
+fn with_flows(flows: &[&str]) -> String {
+    let databases = ["a", "b", "c", "d", "till-1", "till-2"]
+        .map(|name| format!("[databases.{name}]\nnode = 'n'\nurl = 'sqlite:{name}'\n"));
+    let flows = flows.iter().zip(1..).map(|(keys, nth)| format!("[flows.f{nth}]\n{}\n", keys.replace("; ", "\n")));
+    format!("[nodes.n]\naddress = 'h:1'\n{}{}", databases.concat(), flows.collect::<String>())
+}
+
+fn planned(flows: &[&str]) -> Cluster {
+    parse(&with_flows(flows)).unwrap()
+}
+
+#[test]
+fn wildcards_and_lists_give_a_route_for_each_pair() {
+    let cluster = planned(&["from = 'till-*'; to = ['a', 'b', 'a']; source_column = 'site'", "peers = ['c', 'd']"]);
+    let keys: Vec<String> = cluster.routes.iter().map(|route| route.id.key()).collect();
+    assert_eq!(keys, ["f1.till-1.a", "f1.till-1.b", "f1.till-2.a", "f1.till-2.b", "f2.c.d", "f2.d.c"]);
+    assert_refused(&with_flows(&["from = 'shop-*'; to = 'a'"]), &["shop-*"]);
+    assert_refused(&with_flows(&["from = 'till-*'; to = 'a'; load = 'replace'"]), &["overwrite", "source_column"]);
+}
+
+#[test]
+fn two_paths_to_one_database_are_refused_and_both_named() {
+    let diamond = ["from = 'a'; to = ['b', 'c']", "from = 'b'; to = 'd'", "from = 'c'; to = 'd'"];
+    let both = ["from `a` would reach `d` twice", "flow f1, a to b, then flow f2, b to d", "flow f3, c to d"];
+    let message =
+        parse(&with_flows(&diamond)).unwrap_err().replace('│', " ").split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(both.iter().all(|part| message.contains(part)), "{message}");
+    assert_refused(&with_flows(&["peers = ['a', 'b']", "from = ['a', 'b']; to = 'c'"]), &["twice"]);
+    assert_refused(&with_flows(&["peers = ['a', 'b']", "peers = ['b', 'c']"]), &["a peer for the same tables"]);
+    assert_refused(&with_flows(&["from = 'till-*'; to = 'a'", "from = 'till-1'; to = 'till-2'"]), &["twice"]);
+}
+
+#[test]
+fn paths_that_share_no_table_are_not_two_paths() {
+    let is_refused = |first: &str, second: &str| {
+        parse(&with_flows(&[&format!("from = 'a'; to = 'b'; {first}"), &format!("from = 'a'; to = 'b'; {second}")]))
+            .is_err()
+    };
+    let apart = [
+        ("tables = 'x'", "tables = 'y'"),
+        ("tables = 'x_*'", "tables = 'y_*'"),
+        ("tables = 'sales.*'", "tables = 'x'"),
+        ("tables = 'x*'", "except = 'x*'"),
+        ("tables = 'x'", "except = 'public.x'"),
+    ];
+    let together = [
+        ("tables = 'X'", "tables = 'public.x'"),
+        ("tables = 'x*'", "tables = '*y'"),
+        ("tables = 'x*'", "except = 'x?'"),
+        ("tables = '\"X\"'", "tables = 'x'"),
+        ("tables = 'x'", ""),
+    ];
+    assert_eq!(apart.map(|(first, second)| is_refused(first, second)), [false; 5]);
+    assert_eq!(together.map(|(first, second)| is_refused(first, second)), [true; 5]);
+}
+
+#[test]
+fn a_ring_is_not_loaded_back_into_its_start() {
+    let cluster = planned(&["from = 'a'; to = 'b'", "from = 'b'; to = 'c'", "from = 'c'; to = 'a'"]);
+    let plans: Vec<_> = cluster
+        .routes
+        .iter()
+        .map(|route| (route.load, route.place.closes_ring, route.place.load_path.join(" "), route.place.hops))
+        .collect();
+    assert_eq!(
+        plans,
+        [
+            (LoadMode::Empty, false, "a".into(), 2),
+            (LoadMode::Empty, false, "a b".into(), 2),
+            (LoadMode::None, true, "b c".into(), 2)
+        ]
+    );
+    assert_refused(
+        &with_flows(&["from = 'a'; to = 'b'; load = 'replace'", "from = 'b'; to = 'a'; load = 'merge'"]),
+        &["ring", "load = \"none\""],
+    );
+}
+
+#[test]
+fn rules_are_read_for_the_flow_and_for_each_table() {
+    let cluster = planned(&[
+        "peers = ['a', 'b']; conflict = ' Prefer: b'; table.'acc*'.conflict = 'MAX:At'; table.'public.accounts'.delta = ['z', 'Balance']",
+    ]);
+    let peering = cluster.routes[0].peering.as_ref().unwrap();
+    let on_sqlite = TableName { schema: "main".into(), name: "accounts".into(), in_default_schema: true };
+    let policies =
+        [table("public", "t"), table("public", "access"), on_sqlite].map(|name| peering.policy(&name).to_string());
+    assert_eq!(policies, ["prefer:b", "max:at", "prefer:b with delta balance, z"]);
+    let mistakes = [
+        ("peers = ['a']", "two or more"),
+        ("peers = ['a', 'b']; conflict = 'prefer:c'", "peer"),
+        ("peers = ['a', 'b']; conflict = 'newest'", "not a conflict rule"),
+        ("peers = ['a', 'b']; seed = 'c'", "peer"),
+        ("peers = ['a', 'b']; to = 'c'", "no use between"),
+        ("peers = ['a', 'b']; load = 'merge'", "different rows"),
+        ("from = 'a'; to = 'b'; table.t.delta = 'v'", "no use without"),
+    ];
+    mistakes.iter().for_each(|(flow, complaint)| drop(assert_refused(&with_flows(&[flow]), &[complaint])));
 }
 
 #[test]

@@ -14,6 +14,7 @@ mod link;
 mod load;
 mod manager;
 mod node;
+mod peers;
 mod pump;
 mod telemetry;
 

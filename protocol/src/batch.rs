@@ -6,7 +6,7 @@
 
 use crate::encoding::{self, Compressor, Decompressor, FormatError};
 use crate::position::{Bookmark, History};
-use crate::record::{Record, TableId};
+use crate::record::{Path, Record, TableId};
 use crate::schema::{Table, TableName};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -95,22 +95,36 @@ impl Batch {
         Ok(Contents { header: self.header.clone(), stored_ids, tables, records })
     }
 
-    /// This batch with nothing of the tables that `keep` rejects, not even their names.
-    pub fn retain(&self, keep: impl Fn(&TableName) -> bool) -> Result<Self, FormatError> {
+    /// This batch with nothing of the tables that `keep` rejects, not even their names, and none of the
+    /// changes that came by a path that `may_pass` rejects.
+    pub fn retain(
+        &self,
+        keep: impl Fn(&TableName) -> bool,
+        may_pass: impl Fn(Path<'_>) -> bool,
+    ) -> Result<Self, FormatError> {
         let contents = self.unpack(&mut Decompressor::default())?;
         let kept: Vec<bool> = contents.tables.iter().map(|table| keep(&table.name)).collect();
-        let (mut records, mut changes) = (Vec::new(), 0);
+        let (mut records, mut changes, mut is_barred, mut versions) = (Vec::new(), 0, false, None);
         for record in contents.records() {
             let mut record = record?;
-            if let Record::Truncate { tables } = &mut record {
-                tables.retain(|&table| kept[table as usize]);
+            match &mut record {
+                Record::At { path, .. } => is_barred = !may_pass(*path),
+                Record::Truncate { tables } => tables.retain(|&table| kept[table as usize]),
+                _ => {}
             }
-            // Stamps stay, even with nothing under them: they are the proof that history continues.
-            let is_frame = matches!(record, Record::At { .. } | Record::Commit { .. });
-            if is_frame || record.tables().iter().any(|&table| kept[table as usize]) {
-                changes += u32::from(!is_frame);
-                record.put(&mut records);
+            match record {
+                // Stamps stay, even with nothing under them: they are the proof that history continues.
+                Record::At { .. } | Record::Commit { .. } => record.put(&mut records),
+                Record::Versions { .. } => versions = Some(record),
+                _ if !is_barred && record.tables().iter().any(|&table| kept[table as usize]) => {
+                    changes += 1;
+                    versions.take().into_iter().chain([record]).for_each(|record| record.put(&mut records));
+                }
+                _ => versions = None,
             }
+        }
+        if changes == self.header.changes && !kept.contains(&false) {
+            return Ok(self.clone());
         }
         let tables = (0..).zip(&contents.tables).filter(|(id, _)| kept[*id as usize]).collect();
         Self::pack(Header { changes, ..self.header().clone() }, &mut records, tables, &mut Compressor::default())
@@ -122,8 +136,8 @@ pub struct Contents {
     pub header: Arc<Header>,
     /// The ids in [`Self::records`] index this.
     pub tables: Vec<Table>,
-    stored_ids: Vec<TableId>,
-    records: Vec<u8>,
+    pub(crate) stored_ids: Vec<TableId>,
+    pub(crate) records: Vec<u8>,
 }
 
 impl Contents {

@@ -120,8 +120,23 @@ impl Cutter {
         action: Action,
         fill: impl FnOnce(&mut Vec<u8>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
+        self.versioned_row("", table, action, fill)
+    }
+
+    /// As [`Self::row`], with the versions that a peer gave the row, if any. The two stay in one batch.
+    #[inline]
+    pub fn versioned_row(
+        &mut self,
+        versions: &str,
+        table: TableId,
+        action: Action,
+        fill: impl FnOnce(&mut Vec<u8>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
         if self.at.is_empty() {
             return Ok(());
+        }
+        if !versions.is_empty() {
+            Record::Versions { text: versions }.put(&mut self.records);
         }
         let start = self.records.len();
         action.put(table, &mut self.records);

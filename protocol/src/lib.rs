@@ -4,7 +4,8 @@
 //!
 //! A row's way through: [`cutter`] packs [`record`]s of [`row`]s into a [`batch`]; [`custody`] moves
 //! batches over the [`link`]; the [`gate`] drops what was seen before; [`fold`] turns the rest into
-//! set-wise steps; [`value`] fits each cell to its target column.
+//! set-wise steps; [`value`] fits each cell to its target column. Between [`peers`], versions
+//! first decide which changes stand.
 
 pub mod batch;
 pub mod chunk;
@@ -16,10 +17,12 @@ pub mod fault;
 pub mod fold;
 pub mod gate;
 pub mod link;
+pub mod peers;
 pub mod position;
 pub mod record;
 pub mod row;
 pub mod schema;
+pub mod source_column;
 pub mod status;
 mod temporal;
 pub mod value;

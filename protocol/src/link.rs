@@ -6,8 +6,9 @@
 
 use crate::custody::Standing;
 use crate::fault::Fault;
+use crate::peers::{Conflicts, Positions};
 use crate::position::{Checkpoint, Position};
-use crate::schema::{Definition, Table};
+use crate::schema::{Definition, Table, TableName};
 use crate::status::{ActorId, NodeStatus};
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -47,6 +48,10 @@ pub struct RouteId {
 }
 
 impl RouteId {
+    pub fn touches(&self, database: &str) -> bool {
+        self.from == database || self.to == database
+    }
+
     /// Names the route in stored data and in folder names. No name of a flow or database holds a dot.
     pub fn key(&self) -> String {
         format!("{}.{}.{}", self.flow, self.from, self.to)
@@ -61,9 +66,9 @@ impl fmt::Display for RouteId {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
-    /// From a route's target node to its source node. `tables` is the flow's choice of tables as the
-    /// asking node reads it, since the two must agree on what is left out.
-    Route { route: RouteId, tables: String, request: RouteRequest },
+    /// From a route's target node to its source node. `terms` are the flow's tables and rules as the
+    /// asking node reads them, since the two must agree.
+    Route { route: RouteId, terms: String, request: RouteRequest },
     /// From an operator. The reply is an [`Outcome`].
     Command(Command),
     /// From an operator, for a node that has a link to this one. Three frames are passed on: that node's
@@ -86,12 +91,47 @@ pub struct SignedCommand {
 pub enum RouteRequest {
     /// The replies are [`Feed`]s, and acknowledgements flow the other way.
     Follow { standing: Standing, applied: Position },
-    /// The reply is a [`Catalog`]. `fresh` says that the target has no checkpoint yet.
-    Catalog { fresh: bool },
+    /// The reply is a [`Catalog`].
+    Catalog { start: Start },
     /// The reply is a [`SnapshotHandle`], which is good for as long as this stream is open.
     Snapshot,
     /// The replies are [`Feed`]s, each announcing a chunk of rows.
     Copy { snapshot: u64, table: Table },
+    /// Between peers. The reply is a [`PeerStanding`].
+    Standing { with_now: bool },
+    /// From a group's seed, for tables that it lacks: share these. The reply is empty.
+    Share { tables: Vec<TableName> },
+    /// Between peers. The replies are [`Feed`]s, each announcing a batch that the source's node has
+    /// collected from the peer `lost`, and that a trail at `standing` lacks.
+    Relay { lost: String, standing: Standing },
+}
+
+/// Where a route is to start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Start {
+    /// It has a checkpoint already.
+    Known,
+    /// At the trail's end, since a load will cover all before.
+    Head,
+    /// Where the trail has been kept from for it, since the source's node first ran it.
+    Kept,
+}
+
+/// Where one peer is in its group.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PeerStanding {
+    /// Its residue class of generated ids, once it has one.
+    pub number: Option<u8>,
+    /// It is not waiting to be loaded.
+    pub is_seeded: bool,
+    /// The peers that the group began with, if this one began it.
+    pub founders: Vec<String>,
+    /// Those that it shares.
+    pub tables: Vec<TableName>,
+    /// How far it has applied each other peer's changes.
+    pub applied: Positions,
+    /// Past all that it had written when `applied` was read.
+    pub now: Option<Checkpoint>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -112,6 +152,10 @@ pub struct Catalog {
     /// Where a fresh route starts. The source's trail is kept from here.
     pub start: Checkpoint,
     pub tables: Vec<Definition>,
+    /// Between peers: the version table of each of `tables`.
+    pub versions: Vec<Table>,
+    /// Between peers: the flow's other tables, which only the seed can have shared.
+    pub unshared: Vec<TableName>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -119,6 +163,10 @@ pub struct SnapshotHandle {
     pub id: u64,
     /// The snapshot holds exactly the changes up to here.
     pub position: Position,
+    /// Between peers: for each table, how far the snapshot holds the other peers' changes.
+    pub applied: Vec<(TableName, Positions)>,
+    /// Between peers: the highest time of a tombstone that was purged.
+    pub floor: i64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -136,8 +184,29 @@ pub enum Command {
     },
     /// On a target's node: copy these tables again, or all of them if none is named.
     Resync {
+        routes: Vec<RouteId>,
+        tables: Vec<String>,
+    },
+    /// On a peer's node: give up what the route's source has written so far to these tables, or to all.
+    PassOver {
         route: RouteId,
         tables: Vec<String>,
+    },
+    /// On a peer's node: the newest conflicts on record.
+    Conflicts {
+        flow: String,
+        database: String,
+        limit: u32,
+    },
+    /// On a target's node: stop collecting from the route's lost source, and fetch what that sent to the
+    /// peers `via`. The reply says where the collected trail then ends, unless the target awaits a load.
+    CatchUp {
+        route: RouteId,
+        via: Vec<String>,
+    },
+    /// Give up every route from or to this database, for good.
+    Retire {
+        database: String,
     },
     /// Stop every actor, and remove all that Trailgate keeps in this node's databases and trails.
     Teardown,
@@ -148,4 +217,5 @@ pub enum Outcome {
     Done,
     Status(NodeStatus),
     Now(Checkpoint),
+    Conflicts(Conflicts),
 }

@@ -12,6 +12,7 @@ const COMMIT: u8 = 2;
 const TRUNCATE: u8 = 3;
 const TABLE_ADDED: u8 = 4;
 const TABLE_CHANGED: u8 = 5;
+const VERSIONS: u8 = 6;
 
 /// Names a table description within one batch.
 pub type TableId = u32;
@@ -66,7 +67,7 @@ impl<'a> Path<'a> {
         Self(buffer)
     }
 
-    pub fn databases(self) -> impl Iterator<Item = &'a str> {
+    pub fn databases(self) -> impl Iterator<Item = &'a str> + Clone {
         let mut rest = self.0;
         std::iter::from_fn(move || take_str(&mut rest).ok())
     }
@@ -83,6 +84,10 @@ pub enum Record<'a> {
     Row {
         table: TableId,
         change: Change<'a>,
+    },
+    /// Goes with the row that comes next, in the form that [`crate::peers::Write::split`] reads.
+    Versions {
+        text: &'a str,
     },
     /// These tables were emptied together.
     Truncate {
@@ -123,6 +128,10 @@ impl<'a> Record<'a> {
                 action.put(*table, out);
                 old.into_iter().chain(new).for_each(|row| row.put(out));
             }
+            Record::Versions { text } => {
+                out.push(VERSIONS);
+                put_str(out, text);
+            }
             Record::Truncate { tables } => {
                 out.push(TRUNCATE);
                 put_varint(out, tables.len() as u64);
@@ -161,6 +170,7 @@ impl<'a> Record<'a> {
                 Record::At { position, unix_micros, path: Path(take(input, path_bytes)?) }
             }
             COMMIT => Record::Commit { position: take_str(input)? },
+            VERSIONS => Record::Versions { text: take_str(input)? },
             TRUNCATE => {
                 let tables = (0..take_varint(input)?).map(|_| table(input).map(|(id, _)| id));
                 Record::Truncate { tables: tables.collect::<Result<_, _>>()? }
@@ -184,7 +194,7 @@ impl<'a> Record<'a> {
 
     pub fn tables(&self) -> &[TableId] {
         match self {
-            Record::At { .. } | Record::Commit { .. } => &[],
+            Record::At { .. } | Record::Commit { .. } | Record::Versions { .. } => &[],
             Record::Truncate { tables } => tables,
             Record::Row { table, .. } | Record::TableAdded { table } | Record::TableChanged { table, .. } => {
                 std::slice::from_ref(table)

@@ -69,6 +69,16 @@ impl<'a> Cell<'a> {
         }
     }
 
+    /// The whole value for a person to read, with bytes in hex. `None` if there is no value.
+    pub fn to_text(self) -> Option<String> {
+        match self {
+            Cell::Null | Cell::Absent => None,
+            Cell::Text(text) => Some(String::from_utf8_lossy(text).into()),
+            Cell::Bytes(bytes) => Some(format!("\\x{}", hex::encode(bytes))),
+            number => Some(number.to_string()),
+        }
+    }
+
     #[inline]
     pub fn is_absent(self) -> bool {
         matches!(self, Cell::Absent)
@@ -173,6 +183,15 @@ impl<'a> Row<'a> {
         Some(Cow::Owned(earlier_runs))
     }
 
+    /// This row with one more cell.
+    #[inline]
+    pub fn with(self, cell: Cell<'_>) -> RowBuf<'static> {
+        let mut bytes = Vec::with_capacity(self.0.len() + 16);
+        bytes.extend_from_slice(self.0);
+        cell.put(&mut bytes);
+        RowBuf(Cow::Owned(bytes))
+    }
+
     /// This row with its absent cells taken from `earlier`.
     #[inline]
     pub fn over(self, earlier: Row<'_>) -> RowBuf<'a> {
@@ -188,6 +207,11 @@ impl<'a> Row<'a> {
 pub struct RowBuf<'a>(Cow<'a, [u8]>);
 
 impl RowBuf<'_> {
+    #[inline]
+    pub fn into_owned(self) -> RowBuf<'static> {
+        RowBuf(Cow::Owned(self.0.into_owned()))
+    }
+
     #[inline]
     pub fn row(&self) -> Row<'_> {
         Row(&self.0)

@@ -11,6 +11,15 @@ pub struct TableName {
     pub in_default_schema: bool,
 }
 
+impl TableName {
+    /// Whether peers, of whatever engines, may mean one table by the two.
+    pub fn is_like(&self, other: &TableName) -> bool {
+        let same_schema = (self.in_default_schema && other.in_default_schema) || self.schema == other.schema;
+        same_schema
+            && (self.name == other.name || (self.schema != other.schema && self.name.eq_ignore_ascii_case(&other.name)))
+    }
+}
+
 impl fmt::Display for TableName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.schema, self.name)

@@ -24,6 +24,13 @@ impl ActorId {
         }
     }
 
+    pub fn touches(&self, database: &str) -> bool {
+        match self {
+            ActorId::Capture(captured) => captured == database,
+            ActorId::Pump(route) | ActorId::Collector(route) | ActorId::Applier(route) => route.touches(database),
+        }
+    }
+
     pub fn route(&self) -> Option<&RouteId> {
         match self {
             ActorId::Capture(_) => None,
@@ -93,4 +100,6 @@ pub struct TableLoad {
 pub struct NodeStatus {
     pub version: String,
     pub actors: Vec<(ActorId, ActorStatus)>,
+    /// The databases that it has been told are gone.
+    pub retired: Vec<String>,
 }

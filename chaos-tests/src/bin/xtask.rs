@@ -76,6 +76,6 @@ fn main() -> Result<()> {
             chaos::soak(&newest_postgres()?, &options)
         }
         Task::Limits => limits::run(&release_binary()?, &newest_postgres()?),
-        Task::Bench(options) => bench::tpcb(release_binary()?, &newest_postgres()?, &options),
+        Task::Bench(options) => bench::run(release_binary()?, &newest_postgres()?, &options),
     }
 }

@@ -7,6 +7,7 @@
 mod disk;
 mod fault;
 mod inject;
+pub mod peers;
 mod stage;
 pub mod traffic;
 
@@ -36,6 +37,9 @@ pub struct Options {
     /// Only the faults whose names contain this
     #[arg(long, default_value = "")]
     only: String,
+    /// Three peers that all write, instead of one source and one target
+    #[arg(long, conflicts_with_all = ["source", "target", "only"])]
+    peers: bool,
 }
 
 /// Plays `schedule` on a fresh stage, for as long as `go_on` says. Returns how many rounds that was.
@@ -72,6 +76,14 @@ pub fn soak(installation: &Installation, options: &Options) -> Result<()> {
     );
     let (mut random, mut rounds) = (fastrand::Rng::with_seed(seed), 0);
     let deadline = Instant::now() + Duration::try_from_secs_f64(options.minutes * 60.0)?;
+    if options.peers {
+        println!("chaos on three peers with seed {seed}");
+        let rounds = peers::play(installation, seed, |_| Instant::now() < deadline)?;
+        println!(
+            "{rounds} rounds with seed {seed}: the peers ended identical each time, with exact sums, and fell silent"
+        );
+        return Ok(());
+    }
     let mut schedule = Fault::every_round(engines);
     schedule.retain(|(fault, _)| format!("{fault:?}").contains(&options.only));
     anyhow::ensure!(!schedule.is_empty(), "no fault has {:?} in its name", options.only);

@@ -43,10 +43,7 @@ impl Stage {
         let ((source, source_server), (target, target_server)) =
             (database(installation, engines[0])?, database(installation, engines[1])?);
         let mut cluster = Cluster::new(&source, &target, "")?;
-        // A long soak must not have its program rebuilt under it.
-        std::fs::hard_link(&cluster.binary, cluster.path("trailgate"))
-            .or_else(|_| std::fs::copy(&cluster.binary, cluster.path("trailgate")).map(drop))?;
-        cluster.binary = cluster.path("trailgate");
+        cluster.pin_binary()?;
         let (link, servers) = (UdpProxy::start(cluster.port, seed)?, [source_server, target_server]);
         let address = |port: u16| format!("'127.0.0.1:{port}'");
         cluster.edit(&address(cluster.port), &format!("{}\nlisten = {}", address(link.port), address(cluster.port)))?;

@@ -46,7 +46,7 @@ fn mix(random: &mut fastrand::Rng) -> String {
 }
 
 /// `step` gets a session, which is opened again after the database has been away.
-fn persist(
+pub(super) fn persist(
     database: &Database,
     pace: Duration,
     mut step: impl FnMut(&mut Session) -> Result<()> + Send + 'static,

@@ -28,6 +28,8 @@ struct State {
     /// By when they are due, and then by arrival.
     queue: BTreeMap<(Instant, u64), Datagram>,
     arrivals: u64,
+    /// The ports of the clients that are cut off.
+    barred: Vec<u16>,
 }
 
 type Shared = (Mutex<State>, Condvar);
@@ -90,20 +92,25 @@ fn deliver(shared: &Weak<Shared>) {
 impl UdpProxy {
     pub fn start(node_port: u16, seed: u64) -> Result<Self> {
         let (port, node) = (crate::servers::free_port(), SocketAddr::from(([127, 0, 0, 1], node_port)));
-        let (weather, outlets, queue, arrivals) = Default::default();
+        let (weather, outlets, queue, arrivals, barred) = Default::default();
         let shared = Arc::new((
-            Mutex::new(State { weather, random: fastrand::Rng::with_seed(seed), outlets, queue, arrivals }),
+            Mutex::new(State { weather, random: fastrand::Rng::with_seed(seed), outlets, queue, arrivals, barred }),
             Condvar::new(),
         ));
         let (front, weak) = (bind(port)?, Arc::downgrade(&shared));
         listen(weak.clone(), Arc::downgrade(&front), move |shared, client, datagram| {
+            if lock(&shared.0).barred.contains(&client.port()) {
+                return;
+            }
             let known = lock(&shared.0).outlets.get(&client).cloned();
             let Ok(outlet) = known.clone().map_or_else(|| bind(0), Ok) else { return };
             if known.is_none() {
                 lock(&shared.0).outlets.insert(client, outlet.clone());
                 let front = front.clone();
                 listen(Arc::downgrade(shared), Arc::downgrade(&outlet), move |shared, _, reply| {
-                    forward(shared, 1, &front, client, reply)
+                    if !lock(&shared.0).barred.contains(&client.port()) {
+                        forward(shared, 1, &front, client, reply);
+                    }
                 });
             }
             forward(shared, 0, &outlet, node, datagram);
@@ -114,6 +121,11 @@ impl UdpProxy {
 
     pub fn set(&self, weather: Weather) {
         lock(&self.shared.0).weather = weather;
+    }
+
+    /// Cuts off the clients that send from these ports, and no others.
+    pub fn bar(&self, ports: Vec<u16>) {
+        lock(&self.shared.0).barred = ports;
     }
 
     /// Every client appears from a new port, as when a NAT forgets its mappings.

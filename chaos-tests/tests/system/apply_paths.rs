@@ -132,7 +132,7 @@ struct Applier {
 impl Applier {
     fn new(engine: Engine) -> Result<Self> {
         let database = database(engine, SCHEMA)?;
-        let scope = TargetScope { cluster: "test".into(), route: "test".into() };
+        let scope = TargetScope { cluster: "test".into(), route: "test".into(), ..TargetScope::default() };
         let mut target =
             trailgate_databases::open(&database.url().into(), Path::new("/"))?.target(&scope, &Cancel::default())?;
         let describe = |(name, key): (&str, &[usize])| Table {

@@ -24,7 +24,8 @@ pub(crate) struct Binding<E> {
     pub columns: Vec<TargetColumn<E>>,
     /// The column has the same type on both sides, so its cells pass as they are.
     pub same_type: Vec<bool>,
-    has_own_columns: bool,
+    /// One that only the target has.
+    own_column: Option<String>,
 }
 
 /// The one of `names` that is `wanted`, or else the only one that is but for letter case.
@@ -75,26 +76,45 @@ impl<E: Clone> Binding<E> {
             let cause = "the source has no such column, and the target's is NOT NULL with no default".into();
             return Err(mismatch(&unfilled.column.name, cause, "give it a default, or let it be NULL"));
         }
-        Ok(Self { table: table.clone(), columns, same_type, has_own_columns: !own.is_empty() })
+        Ok(Self {
+            table: table.clone(),
+            columns,
+            same_type,
+            own_column: own.first().map(|(own, _)| own.column.name.clone()),
+        })
+    }
+
+    /// A winning row replaces the other whole, so peers must have the same columns.
+    pub fn check_for_peer(&self) -> Result<(), Fault> {
+        let Some(own) = &self.own_column else { return Ok(()) };
+        Err(Fault::definite("this peer's table has a column that the other's lacks")
+            .table(&self.table.name)
+            .column(own)
+            .remedy("give the table the same columns on every peer"))
     }
 
     /// Refuses a target that could not take `definition`'s rows.
-    pub fn check(definition: &Definition, engine: &str, target: &[TargetColumn<E>]) -> Result<(), Fault> {
+    pub fn check(definition: &Definition, engine: &str, target: &[TargetColumn<E>]) -> Result<Self, Fault> {
         let is_stored =
             |name: &&String| target.iter().any(|t| !t.generated && t.column.name.eq_ignore_ascii_case(name));
         match definition.unlogged_columns.iter().find(is_stored) {
             Some(column) => Err(unlogged_column(&definition.table, column)),
-            None => Self::new(&definition.table, engine, target).map(drop),
+            None => Self::new(&definition.table, engine, target),
         }
     }
 
     pub fn folding(&self) -> Folding {
-        match (self.table.key.is_empty(), self.has_own_columns) {
+        match (self.table.key.is_empty(), self.own_column.is_some()) {
             (false, _) => Folding::ByKey(self.table.key.clone()),
             (true, false) => Folding::Multiset,
             // As a delete and an insert, an update would lose the columns that only the target has.
             (true, true) => Folding::Inserts,
         }
+    }
+
+    /// The key's columns in the order in which a version table has them.
+    pub fn version_key(&self) -> Vec<usize> {
+        crate::versions::key_order(&self.table)
     }
 
     /// The columns that an insert gives values to.

@@ -35,21 +35,62 @@ pub trait Ledger {
     fn record_load(&mut self, table: &Table, position: &Position) -> Result<(), Fault>;
     fn mark_for_reload(&mut self, table: &Table) -> Result<(), Fault>;
     fn forget_table(&mut self, table: &TableName) -> Result<(), Fault>;
+    /// Every route of the cluster that has a checkpoint here.
+    fn routes(&mut self) -> Result<Vec<String>, Fault>;
+    /// The ledger of another route into this database, in the same transaction.
+    fn of_route(&mut self, route: &str) -> Box<dyn Ledger + '_>;
 }
 
-pub(crate) type TextRow = Vec<Option<String>>;
+pub type TextRow = Vec<Option<String>>;
 
 /// What an SQL engine provides to get a [`Ledger`]. Parameters are `$1`, `$2`, ... in order of first use.
 pub(crate) trait LedgerSql {
     fn scope(&self) -> &TargetScope;
     /// The quoted name of one of Trailgate's own tables.
     fn own_table(&self, name: &str) -> String;
-    fn has_ledger(&mut self) -> Result<bool, Fault>;
+    fn has_own_table(&mut self, name: &str) -> Result<bool, Fault>;
     fn select(&mut self, sql: &str, parameters: &[&str]) -> Result<Vec<TextRow>, Fault>;
     fn change(&mut self, sql: &str, parameters: &[&str]) -> Result<u64, Fault>;
 }
 
-pub(crate) fn create_statements(target: &impl LedgerSql) -> [String; 2] {
+struct OtherRoute<'a>(TargetScope, &'a mut dyn LedgerSql);
+
+impl LedgerSql for OtherRoute<'_> {
+    fn scope(&self) -> &TargetScope {
+        &self.0
+    }
+
+    fn own_table(&self, name: &str) -> String {
+        self.1.own_table(name)
+    }
+
+    fn has_own_table(&mut self, name: &str) -> Result<bool, Fault> {
+        self.1.has_own_table(name)
+    }
+
+    fn select(&mut self, sql: &str, parameters: &[&str]) -> Result<Vec<TextRow>, Fault> {
+        self.1.select(sql, parameters)
+    }
+
+    fn change(&mut self, sql: &str, parameters: &[&str]) -> Result<u64, Fault> {
+        self.1.change(sql, parameters)
+    }
+}
+
+/// The statements for those of Trailgate's tables that the route needs and the target lacks.
+pub(crate) fn missing_tables(target: &mut impl LedgerSql) -> Result<Vec<String>, Fault> {
+    let mut statements = Vec::new();
+    if !target.has_own_table("loaded_tables")? {
+        statements.extend(create_statements(target));
+    }
+    if target.scope().group.is_some() && !target.has_own_table("conflict_totals")? {
+        statements.extend(crate::roster::create_statements(target));
+        statements.extend(crate::conflicts::create_statements(target));
+    }
+    Ok(statements)
+}
+
+fn create_statements(target: &impl LedgerSql) -> [String; 2] {
     let create = |name: &str, rest: &str| {
         let table = target.own_table(name);
         format!(
@@ -81,7 +122,7 @@ fn fenced(changed: u64) -> Result<(), Fault> {
 
 /// Runs `sql` with the cluster and the route as its last two parameters.
 fn change_route(target: &mut impl LedgerSql, sql: &str, parameters: &[&str]) -> Result<u64, Fault> {
-    let TargetScope { cluster, route } = target.scope().clone();
+    let (cluster, route) = (target.scope().cluster.clone(), target.scope().route.clone());
     target.change(sql, &[parameters, &[&cluster, &route]].concat())
 }
 
@@ -108,10 +149,10 @@ fn read_table(row: TextRow) -> Option<LoadedTable> {
 
 impl<T: LedgerSql> Ledger for T {
     fn progress(&mut self) -> Result<Progress, Fault> {
-        if !self.has_ledger()? {
+        if !self.has_own_table("loaded_tables")? {
             return Ok(Progress::default());
         }
-        let TargetScope { cluster, route } = self.scope().clone();
+        let TargetScope { cluster, route, .. } = self.scope().clone();
         let mut select = |columns: &str, table: &str| {
             let sql =
                 format!("SELECT format, {columns} FROM {} WHERE cluster = $1 AND route = $2", self.own_table(table));
@@ -177,6 +218,15 @@ impl<T: LedgerSql> Ledger for T {
     fn forget_table(&mut self, table: &TableName) -> Result<(), Fault> {
         let sql = format!("DELETE FROM {} WHERE {ONE_TABLE}", self.own_table("loaded_tables"));
         change_route(self, &sql, &[&table.schema, &table.name]).map(drop)
+    }
+
+    fn routes(&mut self) -> Result<Vec<String>, Fault> {
+        let sql = format!("SELECT route FROM {} WHERE cluster = $1", self.own_table("checkpoints"));
+        Ok(self.select(&sql, &[&self.scope().cluster.clone()])?.into_iter().flatten().flatten().collect())
+    }
+
+    fn of_route(&mut self, route: &str) -> Box<dyn Ledger + '_> {
+        Box::new(OtherRoute(TargetScope { route: route.into(), ..self.scope().clone() }, self))
     }
 }
 

@@ -4,18 +4,24 @@
 
 mod binding;
 mod cancel;
+mod conflicts;
 mod drift;
 mod ledger;
 mod postgres;
+mod roster;
 mod source;
 mod sql;
 mod sqlite;
 mod target;
+mod versions;
 
 pub use cancel::Cancel;
-pub use ledger::{Ledger, LoadedTable, Progress};
+pub use conflicts::{ConflictLog, KEPT_CONFLICTS, KEPT_VALUE_BYTES};
+pub use ledger::{Ledger, LoadedTable, Progress, TextRow};
+pub use roster::{Member, Roster};
 pub use source::{LogSink, Origin, Snapshot, Source, SourceScope, Survey};
-pub use target::{Presence, Target, TargetScope, WriteFault};
+pub use target::{Captured, Presence, Target, TargetScope, WriteFault, is_clash};
+pub use versions::{Found, SharedTable, Versions, version_row};
 
 use secrecy::{ExposeSecret, SecretString};
 use std::path::Path;
@@ -26,6 +32,10 @@ use trailgate_protocol::fault::Fault;
 pub trait Database: Send + Sync {
     /// The URL in a standard form, without its password.
     fn label(&self) -> String;
+    /// False for a database that Trailgate would create as a target.
+    fn exists(&self) -> bool;
+    /// Makes [`Self::exists`] true.
+    fn create(&self) -> Result<(), Fault>;
     fn source(&self, scope: &SourceScope, cancel: &Cancel) -> Result<Box<dyn Source>, Fault>;
     fn target(&self, scope: &TargetScope, cancel: &Cancel) -> Result<Box<dyn Target>, Fault>;
     /// Removes all that `cluster` has put here, and returns whether there was any. `name` is what the cluster calls this database.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use trailgate_protocol::cutter::Cutter;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::position::{History, Position};
+use trailgate_protocol::record::Path;
 use trailgate_protocol::schema::{Definition, Table, TableName};
 
 /// One capture: which cluster's, and of which tables.
@@ -14,6 +15,25 @@ pub struct SourceScope {
     /// The cluster's name for the database.
     pub database: String,
     pub wants: Arc<dyn Fn(&TableName) -> bool + Send + Sync>,
+    /// Whether any route passes on the changes that came by a path.
+    pub forwards: Arc<dyn Fn(Path<'_>) -> bool + Send + Sync>,
+}
+
+impl SourceScope {
+    /// For work that reads no changes.
+    pub(crate) fn of_no_tables(cluster: &str, database: &str) -> Self {
+        Self {
+            cluster: cluster.into(),
+            database: database.into(),
+            wants: Arc::new(|_| false),
+            forwards: Arc::new(|_| true),
+        }
+    }
+}
+
+/// Reads the path in a mark: names with commas between.
+pub(crate) fn marked_path<'b>(mark: &str, buffer: &'b mut Vec<u8>) -> Path<'b> {
+    Path::pack(mark.split(',').filter(|name| !name.is_empty()), buffer)
 }
 
 #[derive(Debug, Default)]

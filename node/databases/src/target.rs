@@ -1,16 +1,46 @@
 //! What an engine provides in order to be written to.
 
-use crate::{Findings, Ledger};
+use crate::binding::find_name;
+use crate::sql::{literal, quote};
+use crate::{ConflictLog, Findings, Ledger, Roster, SourceScope, Versions};
 use trailgate_protocol::fault::{Fault, Recovery};
 use trailgate_protocol::fold::{Folding, Slot, Step};
 use trailgate_protocol::record::{Change, name_row};
 use trailgate_protocol::row::RowBuf;
 use trailgate_protocol::schema::{Definition, Need, Recipe, Table, TableName};
+use trailgate_protocol::source_column::SourceColumn;
 
-#[derive(Debug, Clone)]
+#[derive(Clone, Default)]
 pub struct TargetScope {
     pub cluster: String,
     pub route: String,
+    /// Only the rows with this source's name are the route's to count or to empty.
+    pub source_column: Option<SourceColumn>,
+    /// Set if the cluster's capture of this database may see what the route writes.
+    pub captured: Option<Captured>,
+    /// The flow, for a route between peers.
+    pub group: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct Captured {
+    pub scope: SourceScope,
+    /// Some route passes the changes on.
+    pub is_forwarded: bool,
+}
+
+impl TargetScope {
+    /// Follows a table's name in a statement about all of the route's rows.
+    pub(crate) fn own_rows(&self, columns: &[&str]) -> String {
+        let Some(SourceColumn { name, source }) = &self.source_column else { return String::new() };
+        let column = find_name(columns.iter().copied(), name).map_or(name.as_str(), |at| columns[at]);
+        format!(" WHERE {} = {}", quote(column), literal(source))
+    }
+
+    pub(crate) fn capture(&self) -> Result<&SourceScope, Fault> {
+        let captured = self.captured.as_ref().map(|captured| &captured.scope);
+        captured.ok_or_else(|| Fault::definite("a peer's database is not captured"))
+    }
 }
 
 #[derive(Debug)]
@@ -30,7 +60,7 @@ pub struct WriteFault {
 
 /// Foreign keys and the application's triggers are suspended for all that a target writes: their
 /// effects arrive from the source as changes of their own.
-pub trait Target: Ledger + Send {
+pub trait Target: Ledger + Roster + ConflictLog + Versions + Send {
     /// Looks at settings and grants. Changes nothing.
     fn check(&mut self) -> Result<Findings, Fault>;
     /// Creates the ledger's tables, and ends any session that an earlier applier of this route left behind.
@@ -52,6 +82,14 @@ pub trait Target: Ledger + Send {
     /// Returns once the transaction is flushed to the target's disk.
     fn commit(&mut self) -> Result<(), Fault>;
     fn rollback(&mut self) -> Result<(), Fault>;
+
+    /// Tells this database's capture that the changes which follow came through these databases. A mark
+    /// lasts until the next, or to the end of the transaction.
+    fn mark(&mut self, path: &[&str]) -> Result<(), Fault>;
+    /// Has a table that this transaction created captured from its commit on, if capture wants it.
+    fn capture_created(&mut self, table: &TableName) -> Result<(), Fault>;
+    /// Deletes the route's rows from the table that `table` lands in, if there is one.
+    fn empty(&mut self, table: &TableName) -> Result<(), Fault>;
 
     /// Runs statements of a recipe that [`Self::inspect`] gave.
     fn build(&mut self, statements: &[String]) -> Result<(), Fault>;
@@ -84,6 +122,16 @@ pub(crate) fn refused_row(cause: impl ToString) -> Fault {
     Fault::definite("the target refused a row")
         .cause(cause)
         .remedy("change the target's table, its types or its rows so that it fits")
+}
+
+const CLASH: &str = "the target refused a row, because another has its key or one of its unique values";
+
+pub(crate) fn clash(cause: impl ToString) -> Fault {
+    Fault::definite(CLASH).cause(cause).remedy("change or delete the target's row that is in the way")
+}
+
+pub fn is_clash(fault: &Fault) -> bool {
+    fault.details().what == CLASH
 }
 
 pub(crate) fn unbound_slot() -> Fault {

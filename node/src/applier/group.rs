@@ -1,14 +1,12 @@
-//! Turns a group of batches into steps, and writes them within the target's open transaction.
+//! Reads a group of batches, and has their changes written within the target's open transaction.
 
-use super::tables::{Mention, Tables};
-use trailgate_config::{Route, TruncatePolicy};
-use trailgate_databases::Target;
+use trailgate_config::Route;
+use trailgate_databases::{Target, WriteFault};
 use trailgate_protocol::batch::Contents;
-use trailgate_protocol::fault::{Fault, Recovery};
-use trailgate_protocol::fold::{Fold, Folding, Slot};
+use trailgate_protocol::fault::Fault;
 use trailgate_protocol::gate::Gate;
 use trailgate_protocol::position::Position;
-use trailgate_protocol::record::{Record, TableId};
+use trailgate_protocol::record::{Path, Record};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Mode {
@@ -34,72 +32,112 @@ pub(super) struct Written {
     pub found_new_table: bool,
 }
 
+pub(super) enum Added {
+    Change,
+    Nothing,
+    NewTable,
+}
+
+/// Makes a route's changes into writes: as they are for a one-way route, or by their versions for a peer.
+pub(super) trait Changes<'a> {
+    /// The records that follow are this batch's.
+    fn enter(&mut self, batch: &'a Contents, target: &mut dyn Target) -> Result<(), Fault>;
+    fn add(&mut self, record: Record<'a>, at: &'a str, target: &mut dyn Target) -> Result<Added, Fault>;
+    /// Writes the changes that were added since the last call. In order, a fault's step counts those changes.
+    fn write(&mut self, target: &mut dyn Target) -> Result<(), WriteFault>;
+}
+
 pub(super) struct Group<'s> {
     pub route: &'s Route,
     pub target: &'s mut dyn Target,
-    pub tables: &'s mut Tables,
     pub gate: &'s mut Gate,
     pub mode: &'s Mode,
 }
 
+/// Where a change lies, and the boundary before its transaction if that is in the group.
+type Place<'a> = (Option<&'a str>, Option<&'a str>);
+
 /// What has been made of the records so far.
 #[derive(Default)]
 struct Work<'a> {
-    fold: Fold<'a>,
     written: Written,
-    /// Where the current changes lie, if they are new.
-    at: Option<&'a str>,
-    /// In order only: each step's position, and the boundary before its transaction.
-    places: Vec<(&'a str, Option<&'a str>)>,
-    boundary: Option<&'a str>,
+    /// Of the current changes. They lie nowhere if they are not new.
+    place: Place<'a>,
+    /// By which the changes that are waiting to be written came.
+    path: Path<'a>,
+    has_waiting: bool,
+    /// In order only: those of the waiting changes.
+    places: Vec<Place<'a>>,
 }
 
 impl Group<'_> {
-    pub fn write(mut self, batches: &[Contents]) -> Result<Written, Failure> {
+    pub fn write<'a>(mut self, batches: &'a [Contents], changes: &mut impl Changes<'a>) -> Result<Written, Failure> {
         let (start, mut work) = (self.gate.passed().position.clone(), Work::default());
-        let read = self.read(batches, &mut work);
-        let fail = |fault: Fault, at: Option<&str>, boundary: Option<&str>| Failure {
-            fault: at.into_iter().fold(fault, Fault::position),
-            after: boundary.map_or_else(|| start.clone(), Position::new),
-        };
+        let read = self.read(batches, changes, &mut work).map_err(|fault| (fault, work.place));
         // In order, what comes before a record that stops the route is still tried: it may fail first.
-        if read.is_ok() || *self.mode != Mode::Folded {
-            self.target.write(&work.fold.finish()).map_err(|failure| {
-                let (at, boundary) = work.places.get(failure.step).copied().unzip();
-                fail(failure.fault, at, boundary.flatten())
-            })?;
-        }
-        read.map(|()| work.written).map_err(|fault| fail(fault, work.at, work.boundary))
+        let written = match read.is_ok() || *self.mode != Mode::Folded {
+            true => self.flush(changes, &mut work).map_err(|fault| (fault, work.place)),
+            false => Ok(()),
+        };
+        written.and(read).map(|()| work.written).map_err(|(fault, (at, boundary))| Failure {
+            fault: at.into_iter().fold(crate::load::explain_clash(self.route, fault), Fault::position),
+            after: boundary.map_or(start, Position::new),
+        })
     }
 
-    fn read<'a>(&mut self, batches: &'a [Contents], work: &mut Work<'a>) -> Result<(), Fault> {
+    /// On a fault, `work.place` is that of the change.
+    fn flush<'a>(&mut self, changes: &mut impl Changes<'a>, work: &mut Work<'a>) -> Result<(), Fault> {
+        if !std::mem::take(&mut work.has_waiting) {
+            return Ok(());
+        }
+        let places = std::mem::take(&mut work.places);
+        self.target.mark(&work.path.databases().chain([self.route.id.from.as_str()]).collect::<Vec<_>>())?;
+        changes.write(self.target).map_err(|failure| {
+            work.place = places.get(failure.step).copied().unwrap_or_default();
+            failure.fault
+        })
+    }
+
+    fn read<'a>(
+        &mut self,
+        batches: &'a [Contents],
+        changes: &mut impl Changes<'a>,
+        work: &mut Work<'a>,
+    ) -> Result<(), Fault> {
+        // Only an onward route asks where a change has been before this one's source.
+        let (tells_paths, mut path) = (self.route.place.is_forwarded, Path::default());
         for contents in batches {
             if contents.header.part == 0 {
                 self.gate.enter(&contents.header.after)?;
             }
-            let mut mentions: Vec<Mention<'_>> =
-                contents.tables.iter().map(|table| self.tables.mention(table)).collect();
-            let is_new = |mention: &Mention<'_>| {
-                !self.tables.is_known(mention) && self.route.selection.includes(&mention.described.name)
-            };
-            let has_new_table = mentions.iter().any(is_new);
+            changes.enter(contents, self.target)?;
             for record in contents.records() {
                 match record? {
-                    Record::At { position, unix_micros, .. } => {
-                        work.at = self.gate.admit(position, unix_micros)?.then_some(position)
+                    Record::At { position, unix_micros, path: came_by } => {
+                        (work.place.0, path) = (self.gate.admit(position, unix_micros)?.then_some(position), came_by);
                     }
                     Record::Commit { position } => {
                         if self.gate.commit(position)? {
-                            work.boundary = Some(position);
+                            work.place.1 = Some(position);
                         }
                         if matches!(self.mode, Mode::UpTo(last) if position >= last.as_str()) {
                             return Ok(());
                         }
                     }
                     change => {
-                        let Some(at) = work.at else { continue };
-                        work.written.found_new_table |= has_new_table;
-                        self.add(change, at, &mut mentions, work)?;
+                        let Some(at) = work.place.0 else { continue };
+                        if tells_paths && path != work.path {
+                            self.flush(changes, work)?;
+                            work.path = path;
+                        }
+                        match changes.add(change, at, self.target)? {
+                            Added::Change => {
+                                (work.written.changes, work.has_waiting) = (work.written.changes + 1, true);
+                                work.places.extend((*self.mode != Mode::Folded).then_some(work.place));
+                            }
+                            Added::NewTable => work.written.found_new_table = true,
+                            Added::Nothing => {}
+                        }
                     }
                 }
             }
@@ -108,62 +146,5 @@ impl Group<'_> {
             }
         }
         Ok(())
-    }
-
-    #[inline]
-    fn add<'a>(
-        &mut self,
-        record: Record<'a>,
-        at: &'a str,
-        mentions: &mut [Mention<'_>],
-        work: &mut Work<'a>,
-    ) -> Result<(), Fault> {
-        let is_ordered = *self.mode != Mode::Folded;
-        match record {
-            Record::Row { table, change } => {
-                let Some((slot, folding)) = self.tables.destination(&mut mentions[table as usize], at, self.target)?
-                else {
-                    return Ok(());
-                };
-                work.fold.push(*slot, if is_ordered { &Folding::Never } else { folding }, change);
-            }
-            Record::Truncate { tables } => {
-                let slots = self.truncated(&tables, at, mentions)?;
-                if slots.is_empty() {
-                    return Ok(());
-                }
-                work.fold.truncate(slots);
-            }
-            Record::TableChanged { table, how } if self.tables.lacks(&mentions[table as usize], at) => {
-                return Err(Fault::schema_changed(&mentions[table as usize].described.name, how));
-            }
-            _ => return Ok(()),
-        }
-        work.written.changes += 1;
-        work.places.extend(is_ordered.then_some((at, work.boundary)));
-        Ok(())
-    }
-
-    fn truncated(&mut self, tables: &[TableId], at: &str, mentions: &mut [Mention<'_>]) -> Result<Vec<Slot>, Fault> {
-        let mut slots = Vec::new();
-        for &table in tables {
-            let mention = &mut mentions[table as usize];
-            match (self.tables.destination(mention, at, self.target)?, self.route.truncate) {
-                (None, _) | (_, TruncatePolicy::Ignore) => {}
-                (Some((slot, _)), TruncatePolicy::Apply) => slots.push(*slot),
-                (Some(_), TruncatePolicy::Stop) => {
-                    return Err(Fault::new(
-                        Recovery::Resync,
-                        "a table was truncated, and the flow says to stop at that",
-                    )
-                    .table(&mention.described.name)
-                    .remedy(
-                        "to keep the target's rows, set truncate = \"ignore\" and restart its node; \
-                             to follow the source, copy the table again",
-                    ));
-                }
-            }
-        }
-        Ok(slots)
     }
 }

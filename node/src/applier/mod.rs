@@ -1,14 +1,20 @@
 //! The Applier: writes one route's transactions to its target, after loading the tables that need it.
 
+mod conflicts;
 mod group;
+mod mirror;
+mod peer_tables;
+mod resolver;
 mod stream;
 mod tables;
 
 use crate::load::{self, Loader};
 use crate::manager::{Halt, Shift, TargetSite, Worker, blocking};
+use crate::peers::{Group, Joiner};
 use actix::prelude::*;
 use std::sync::Arc;
 use stream::Streamer;
+use trailgate_databases::Target;
 use trailgate_protocol::custody::Standing;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::position::Checkpoint;
@@ -16,12 +22,13 @@ use trailgate_trail::{Reader, TrailError};
 
 pub struct Applier {
     site: Arc<TargetSite>,
+    group: Option<Arc<Group>>,
     shift: Shift,
 }
 
 impl Applier {
-    pub fn new(site: Arc<TargetSite>, shift: Shift) -> Self {
-        Self { site, shift }
+    pub fn new(site: Arc<TargetSite>, group: Option<Arc<Group>>, shift: Shift) -> Self {
+        Self { site, group, shift }
     }
 }
 
@@ -35,8 +42,12 @@ impl Actor for Applier {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        let (site, worker) = (self.site.clone(), self.shift.worker.clone());
-        Shift::run(self, context, blocking(move || apply(&site, &worker)));
+        let (site, group, worker) = (self.site.clone(), self.group.clone(), self.shift.worker.clone());
+        let work = move || match group {
+            None => apply(&site, &worker),
+            Some(group) => group.while_applying(&site, || apply_for_peer(&site, &group, &worker)),
+        };
+        Shift::run(self, context, blocking(work));
     }
 }
 
@@ -48,10 +59,21 @@ impl Handler<Halt> for Applier {
     }
 }
 
-fn apply(site: &TargetSite, worker: &Worker) -> Result<(), Fault> {
+/// What a captured database is given must be marked, which takes capture's set-up.
+fn connect(site: &TargetSite, worker: &Worker) -> Result<Box<dyn Target>, Fault> {
+    if let Some(capture) = &site.capture {
+        let is_set_up =
+            || capture.connect(&worker.cancel).and_then(|mut source| source.history()).is_ok_and(|h| h.is_some());
+        worker.insist(|| capture.check_capturing().or_else(|fault| if is_set_up() { Ok(()) } else { Err(fault) }))?;
+    }
     let mut target = site.connect(&worker.cancel)?;
-    target.set_up()?;
-    let (mut catalog, mut is_planned) = (None, false);
+    let _one_at_a_time = site.creating.lock();
+    target.set_up().map(|()| target)
+}
+
+fn apply(site: &TargetSite, worker: &Worker) -> Result<(), Fault> {
+    let mut target = connect(site, worker)?;
+    let (mut catalog, mut planned_at) = (None, None);
     loop {
         let progress = load::chosen_progress(&mut *target, &site.route)?;
         let needs_load = progress.tables.iter().any(|table| table.position.is_none());
@@ -59,17 +81,38 @@ fn apply(site: &TargetSite, worker: &Worker) -> Result<(), Fault> {
             // The source is asked for its tables when it can be reached, and what is collected need not wait for that.
             Some(checkpoint) if catalog.is_none() && !needs_load => {
                 line_up_trail(site, &checkpoint)?;
-                catalog =
-                    Some(Streamer::new(site, worker, &mut *target, checkpoint, progress.tables, is_planned)?.run()?);
+                catalog = Some(
+                    Streamer::new(site, None, worker, &mut *target, checkpoint, progress.tables, planned_at.take())?
+                        .run()?,
+                );
             }
             _ => {
-                let mut loader = Loader { site, worker, target: &mut *target };
+                let (mut loader, head) = (
+                    Loader { site, worker, target: &mut *target },
+                    catalog.as_ref().map(|c| c.start.position().clone()),
+                );
                 let (checkpoint, jobs) = loader.prepare(&progress, catalog.take())?;
                 line_up_trail(site, &checkpoint)?;
                 loader.copy(jobs)?;
-                is_planned = true;
+                planned_at = Some(head.unwrap_or(checkpoint.bookmark.position));
             }
         }
+    }
+}
+
+fn apply_for_peer(site: &TargetSite, group: &Group, worker: &Worker) -> Result<(), Fault> {
+    let mut target = connect(site, worker)?;
+    let checkpoint = Joiner { site, group, worker, target: &mut *target }.start()?;
+    line_up_trail(site, &checkpoint)?;
+    Joiner { site, group, worker, target: &mut *target }.await_seeding()?;
+    let mut planned_at = None;
+    loop {
+        let progress = target.progress()?;
+        let checkpoint = progress.checkpoint.ok_or_else(|| Fault::transient("the route's checkpoint was dropped"))?;
+        let catalog =
+            Streamer::new(site, Some(group), worker, &mut *target, checkpoint, progress.tables, planned_at)?.run()?;
+        planned_at = Some(catalog.start.position().clone());
+        Joiner { site, group, worker, target: &mut *target }.take_new_tables(catalog)?;
     }
 }
 

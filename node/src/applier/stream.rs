@@ -4,19 +4,23 @@
 //! succeeds or finds the exact row; then all that comes before that row's transaction is committed.
 
 use super::group::{Failure, Group, Mode};
+use super::mirror::Mirror;
+use super::peer_tables::PeerTables;
+use super::resolver::Resolver;
 use super::tables::Tables;
 use crate::load;
-use crate::manager::{TargetSite, Worker};
+use crate::manager::{TargetSite, Worker, pause_after};
+use crate::peers::{self, Patience, Turn};
 use crate::telemetry::of_batch;
 use std::time::{Duration, Instant};
 use tokio::sync::watch;
 use trailgate_databases::{LoadedTable, Target};
 use trailgate_protocol::batch::{Batch, Contents, Header};
 use trailgate_protocol::encoding::Decompressor;
-use trailgate_protocol::fault::Fault;
+use trailgate_protocol::fault::{Fault, Recovery};
 use trailgate_protocol::gate::Gate;
-use trailgate_protocol::link::Catalog;
-use trailgate_protocol::position::Checkpoint;
+use trailgate_protocol::link::{Catalog, Start};
+use trailgate_protocol::position::{Checkpoint, Position};
 use trailgate_protocol::status::State;
 use trailgate_trail::failpoint::failpoint;
 use trailgate_trail::{Reader, TrailError};
@@ -26,16 +30,29 @@ const GROUP_BYTES: usize = 20 << 20;
 const LEAST_GROUP_BYTES: usize = 2 << 20;
 /// What a change costs in memory while it is folded, beyond its own bytes.
 const CHANGE_OVERHEAD_BYTES: usize = 128;
+const PEER_CHANGE_OVERHEAD_BYTES: usize = 640;
 const BATCH_OVERHEAD_BYTES: usize = 2048;
 /// An unfinished transaction holds locks on the target, so it is given up when its source falls silent.
 const STALL: Duration = Duration::from_secs(20);
-const ASK_SOURCE_EVERY: Duration = Duration::from_millis(200);
+/// After a race with the application, a peer locks its keys before it looks at them, for this long.
+const LOCK_KEYS_FOR: Duration = Duration::from_secs(10);
+
+/// What a route between peers needs besides.
+struct Peer<'a> {
+    group: &'a peers::Group,
+    tables: PeerTables,
+    /// Held while the target has a transaction open.
+    turn: Option<Turn>,
+    raced_at: Option<Instant>,
+    patience: Patience,
+}
 
 pub(super) struct Streamer<'a> {
     site: &'a TargetSite,
     worker: &'a Worker,
     target: &'a mut dyn Target,
     tables: Tables,
+    peer: Option<Peer<'a>>,
     committed: Checkpoint,
     reader: Reader,
     appended: watch::Receiver<()>,
@@ -45,8 +62,10 @@ pub(super) struct Streamer<'a> {
     mode: Mode,
     /// The changes written so far, while the target has a transaction open.
     uncommitted: Option<u64>,
-    /// When to ask the source for its tables, while that is due.
-    plan_at: Option<Instant>,
+    /// While the source is to be asked for its tables: since when, and when next.
+    plan: Option<(Instant, Instant)>,
+    /// Where the source's trail ended when it was last asked.
+    planned_at: Option<Position>,
     decompressor: Decompressor,
 }
 
@@ -55,20 +74,34 @@ fn may_follow(last: &Header, next: &Header) -> bool {
     if last.end.is_some() { next.end.is_some() } else { next.part > 0 }
 }
 
+impl Peer<'_> {
+    fn locks_keys(&self) -> bool {
+        self.raced_at.is_some_and(|at| at.elapsed() < LOCK_KEYS_FOR)
+    }
+}
+
 impl<'a> Streamer<'a> {
     pub fn new(
         site: &'a TargetSite,
+        group: Option<&'a peers::Group>,
         worker: &'a Worker,
         target: &'a mut dyn Target,
         committed: Checkpoint,
         loaded: Vec<LoadedTable>,
-        is_planned: bool,
+        planned_at: Option<Position>,
     ) -> Result<Self, Fault> {
         Ok(Self {
             site,
             worker,
             target,
-            tables: Tables::new(loaded),
+            tables: Tables::new(&site.route.selection, loaded),
+            peer: group.map(|group| Peer {
+                group,
+                tables: PeerTables::default(),
+                turn: None,
+                raced_at: None,
+                patience: Patience::default(),
+            }),
             appended: site.trail.watch(),
             reader: super::read_after(site, &committed)?,
             peeked: None,
@@ -76,7 +109,8 @@ impl<'a> Streamer<'a> {
             committed,
             mode: Mode::Folded,
             uncommitted: None,
-            plan_at: (!is_planned).then(Instant::now),
+            plan: planned_at.is_none().then(|| (Instant::now(), Instant::now())),
+            planned_at,
             decompressor: Decompressor::default(),
         })
     }
@@ -88,24 +122,37 @@ impl<'a> Streamer<'a> {
             self.worker.cancel.check()?;
             if self.uncommitted.is_none()
                 && self.mode == Mode::Folded
-                && self.plan_at.is_some_and(|at| at <= Instant::now())
+                && let Some((since, next)) = self.plan.as_mut().filter(|(_, next)| *next <= Instant::now())
             {
-                match load::fetch_catalog(self.site, self.worker, false) {
-                    Err(fault) if fault.is_transient() => self.plan_at = Some(Instant::now() + ASK_SOURCE_EVERY),
+                match load::fetch_catalog(self.site, self.worker, Start::Known) {
+                    Err(fault) if fault.is_transient() => {
+                        *next = Instant::now() + pause_after(*since);
+                        self.worker.status.set(State::Waiting, Some(fault));
+                    }
                     outcome => return outcome,
                 }
             }
             let group = self.gather()?;
             if group.is_empty() {
                 self.idle()?;
+            } else if group.iter().any(|batch| self.must_plan_before(batch)) {
+                self.rollback()?;
+                return self.worker.insist(|| load::fetch_catalog(self.site, self.worker, Start::Known));
             } else if let Err(failure) = self.apply(&group) {
                 self.recover(failure)?;
             }
         }
     }
 
+    /// The route that closes a ring has no load to make up for a new table's changes that it passed over.
+    fn must_plan_before(&self, batch: &Contents) -> bool {
+        self.site.route.place.closes_ring
+            && Some(&batch.header.after.position) >= self.planned_at.as_ref()
+            && batch.tables.iter().any(|table| self.tables.is_new(&self.tables.mention(table)))
+    }
+
     fn report(&self, changes: u64) {
-        let state = match self.plan_at {
+        let state = match self.plan {
             Some(_) => State::Waiting,
             None if *self.committed.position() < self.tables.last_load => State::Loading,
             None => State::Running,
@@ -118,13 +165,15 @@ impl<'a> Streamer<'a> {
         let budget = (GROUP_BYTES / self.site.routes_here.max(1)).max(LEAST_GROUP_BYTES);
         while let Some(batch) = self.next_batch()? {
             let header = batch.header();
-            bytes +=
-                header.record_bytes as usize + header.changes as usize * CHANGE_OVERHEAD_BYTES + BATCH_OVERHEAD_BYTES;
+            let overhead = if self.peer.is_some() { PEER_CHANGE_OVERHEAD_BYTES } else { CHANGE_OVERHEAD_BYTES };
+            bytes += header.record_bytes as usize + header.changes as usize * overhead + BATCH_OVERHEAD_BYTES;
             if group.last().is_some_and(|last| bytes > budget || !may_follow(&last.header, header)) {
                 self.peeked = Some(batch);
                 break;
             }
-            group.push(batch.unpack(&mut self.decompressor)?);
+            let mut contents = batch.unpack(&mut self.decompressor)?;
+            self.site.route.source_column.iter().try_for_each(|column| column.add_to_batch(&mut contents))?;
+            group.push(contents);
         }
         Ok(group)
     }
@@ -146,7 +195,7 @@ impl<'a> Streamer<'a> {
 
     fn idle(&mut self) -> Result<(), Fault> {
         if self.uncommitted.is_none() {
-            return self.wait_for_trail(if self.plan_at.is_some() { ASK_SOURCE_EVERY } else { STALL }).map(drop);
+            return self.wait_for_trail(self.plan.map_or(STALL, |(since, _)| pause_after(since))).map(drop);
         }
         if self.wait_for_trail(STALL)? {
             return Ok(());
@@ -161,7 +210,19 @@ impl<'a> Streamer<'a> {
 
     fn rollback(&mut self) -> Result<(), Fault> {
         self.gate = Gate::new(self.committed.bookmark.clone());
+        let _turn = self.peer.as_mut().and_then(|peer| peer.turn.take());
         self.uncommitted.take().map_or(Ok(()), |_| self.target.rollback())
+    }
+
+    fn begin(&mut self) -> Result<(), Fault> {
+        self.rollback()?;
+        if let Some(peer) = &mut self.peer {
+            peer.turn = Some(peer.group.turn(self.worker)?);
+            peer.patience.attempt(peer.group, self.site);
+        }
+        self.target.begin()?;
+        self.uncommitted = Some(0);
+        self.peer.as_mut().map_or(Ok(()), |peer| peer.tables.enter(peer.group, self.target))
     }
 
     /// Goes back to the checkpoint, in the target and in the trail.
@@ -178,15 +239,21 @@ impl<'a> Streamer<'a> {
         let after = self.committed.position().clone();
         let whole = |fault: Fault| Failure { fault, after: after.clone() };
         if first.header.part == 0 {
-            self.rollback().and_then(|()| self.target.begin()).map_err(whole)?;
+            self.begin().map_err(whole)?;
         }
         let changes = self.uncommitted.get_or_insert(0);
-        let (route, target) = (&self.site.route, &mut *self.target);
-        let written =
-            Group { route, target, tables: &mut self.tables, gate: &mut self.gate, mode: &self.mode }.write(group)?;
+        let (route, is_ordered) = (&self.site.route, self.mode != Mode::Folded);
+        let reader = Group { route, target: &mut *self.target, gate: &mut self.gate, mode: &self.mode };
+        let written = match &mut self.peer {
+            None => reader.write(group, &mut Mirror::new(route, &mut self.tables, is_ordered)),
+            Some(peer) => {
+                let locks = peer.locks_keys();
+                reader.write(group, &mut Resolver::new(&route.selection, &mut peer.tables, is_ordered, locks))
+            }
+        }?;
         *changes += written.changes;
         if written.found_new_table {
-            self.plan_at.get_or_insert_with(Instant::now);
+            self.plan.get_or_insert_with(|| (Instant::now(), Instant::now()));
         }
         if last.header.end.is_some() { self.commit().map_err(whole) } else { Ok(()) }
     }
@@ -203,6 +270,10 @@ impl<'a> Streamer<'a> {
         self.site.applied.send_replace(Some(reached.position().clone()));
         self.committed = reached;
         let changes = self.uncommitted.take().unwrap_or(0);
+        if let Some(peer) = &mut self.peer {
+            peer.group.committed(changes);
+            (peer.turn, peer.patience) = (None, Patience::default());
+        }
         self.report(changes);
         match &self.mode {
             Mode::Ordered { through } if self.committed.position() >= through => self.mode = Mode::Folded,
@@ -225,12 +296,21 @@ impl<'a> Streamer<'a> {
         if self.target.progress()?.checkpoint.as_ref() != Some(&self.committed) {
             return Err(Fault::transient("the target's checkpoint moved under this applier"));
         }
-        self.mode = match self.mode {
-            Mode::Folded => {
+        self.mode = match (&self.mode, &mut self.peer) {
+            (Mode::Folded, Some(peer)) if !peer.locks_keys() => {
+                tracing::debug!("trying again with the keys locked: {fault}");
+                peer.raced_at = Some(Instant::now());
+                Mode::Folded
+            }
+            (Mode::Folded, _) => {
                 tracing::debug!("replaying in order: {fault}");
                 Mode::Ordered { through }
             }
             _ if after > *self.committed.position() => Mode::UpTo(after),
+            (_, Some(peer)) if fault.details().recovery == Recovery::Start => {
+                peer.patience.wait_for_others(peer.group, self.site, self.worker, fault)?;
+                Mode::Folded
+            }
             _ => return Err(fault),
         };
         Ok(())

@@ -1,6 +1,7 @@
 //! The tables that a route has loaded, and whether a change to one of them is to be applied.
 
 use foldhash::HashMap;
+use trailgate_config::Selection;
 use trailgate_databases::{LoadedTable, Target};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::fold::{Folding, Slot};
@@ -14,6 +15,7 @@ struct Known {
 }
 
 pub(super) struct Tables {
+    selection: Selection,
     known: Vec<Known>,
     by_name: HashMap<TableName, usize>,
     /// A load is over once the applier has passed this.
@@ -28,13 +30,14 @@ pub(super) struct Mention<'a> {
 }
 
 impl Tables {
-    pub fn new(loaded: Vec<LoadedTable>) -> Self {
+    pub fn new(selection: &Selection, loaded: Vec<LoadedTable>) -> Self {
         let known = |loaded: LoadedTable| Some(Known { loaded_at: loaded.position?, table: loaded.table, bound: None });
         let known: Vec<Known> = loaded.into_iter().filter_map(known).collect();
         Self {
             by_name: known.iter().enumerate().map(|(index, known)| (known.table.name.clone(), index)).collect(),
             last_load: known.iter().map(|known| &known.loaded_at).max().cloned().unwrap_or_default(),
             known,
+            selection: selection.clone(),
         }
     }
 
@@ -42,8 +45,9 @@ impl Tables {
         Mention { described, known: self.by_name.get(&described.name).copied(), is_checked: false }
     }
 
-    pub fn is_known(&self, mention: &Mention<'_>) -> bool {
-        mention.known.is_some()
+    /// Whether the route takes this table, and has not loaded it.
+    pub fn is_new(&self, mention: &Mention<'_>) -> bool {
+        mention.known.is_none() && self.selection.includes(&mention.described.name)
     }
 
     /// Whether the target lacks what happened to this table at `position`. A load holds all that came

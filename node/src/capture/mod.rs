@@ -77,11 +77,14 @@ fn line_up(site: &SourceSite, source: &mut dyn Source) -> Result<(Origin, Checkp
             start
         }
     };
-    site.trail.keep_for(&site.routes)?;
+    site.trail.keep_for(&site.routes())?;
     Ok((origin, head))
 }
 
 fn capture(site: &SourceSite, worker: &Worker) -> Result<(), Fault> {
+    if site.is_loaded {
+        site.database.create()?;
+    }
     let mut source = site.connect(&worker.cancel)?;
     let (origin, head) = line_up(site, &mut *source)?;
     let writer = site.trail.writer();

@@ -3,12 +3,13 @@
 use super::{Failure, Host, Outcome, say};
 use crate::identity::{self, Credentials, Holder};
 use crate::load::{check_distinct, chosen_tables, plan};
-use crate::manager::SourceSite;
+use crate::manager::{SourceSite, TargetSite};
 use serde::Serialize;
 use std::collections::{BTreeMap, HashSet};
-use trailgate_config::Route;
-use trailgate_databases::{Cancel, Database, Findings, Survey, TargetScope};
+use trailgate_config::{Peering, Route};
+use trailgate_databases::{Cancel, Findings, Survey, Target};
 use trailgate_protocol::fault::{Fault, Recovery, printable};
+use trailgate_protocol::link::RouteId;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -88,57 +89,90 @@ fn check_databases(host: &Host, nodes: &[String], cluster_id: &str) -> Outcome<V
     for node in nodes {
         databases.extend(host.databases_of(node)?);
     }
-    for source in cluster.databases.keys().filter(|name| cluster.routes_from(name).next().is_some()) {
-        let mut survey = None;
-        if let Some(database) = databases.get(source) {
-            sections.push(Section::of(format!("source {} [databases.{source}]", database.label()), |section| {
-                let mut connected =
-                    database.source(&SourceSite::scope(cluster, cluster_id, source), &Cancel::default())?;
-                section.add(connected.check()?);
-                let (survey, _) = survey.insert((connected.survey()?, connected.identity()?));
-                section.problems.extend(survey.refused.iter().map(|(_, fault)| fault.clone()));
-                cluster.routes_from(source).for_each(|route| check_selection(route, survey, section));
-                Ok(())
-            }));
-        }
-        for (route, database) in
-            cluster.routes_from(source).filter_map(|route| Some((route, databases.get(&route.id.to)?)))
-        {
-            let subject = format!("target {} [databases.{}]", database.label(), route.id.to);
-            sections.push(Section::of(subject, |section| {
-                check_target(route, &**database, cluster_id, survey.as_ref(), section)
-            }));
-        }
+    let mut surveys = BTreeMap::new();
+    for (name, database) in databases.iter().filter(|(name, _)| cluster.routes_from(name).next().is_some()) {
+        sections.push(Section::of(format!("source {} [databases.{name}]", database.label()), |section| {
+            if !database.exists() && cluster.is_loaded(name) {
+                section.notes.push("it will be created".into());
+                return Ok(());
+            }
+            let mut connected = database.source(&SourceSite::scope(cluster, cluster_id, name), &Cancel::default())?;
+            section.add(connected.check()?);
+            let (survey, _) = surveys.entry(name).or_insert((connected.survey()?, connected.identity()?));
+            section.problems.extend(survey.refused.iter().map(|(_, fault)| fault.clone()));
+            let mut routes: Vec<&Route> =
+                cluster.routes_from(name).filter(|route| !route.place.awaits_tables).collect();
+            routes.dedup_by_key(|route| &route.id.flow);
+            routes.into_iter().for_each(|route| check_selection(route, survey, section));
+            Ok(())
+        }));
+    }
+    for (route, database) in cluster.routes.iter().filter_map(|route| Some((route, databases.get(&route.id.to)?))) {
+        let RouteId { flow, from, to } = &route.id;
+        let subject = match &route.peering {
+            None if route.place.shares_target_with.is_empty() => {
+                format!("target {} [databases.{to}]", database.label())
+            }
+            None => format!("target {} [databases.{to}], from {from}", database.label()),
+            // One route speaks for each peer: the one from the seed, if it is not the seed.
+            Some(peering) if peering.peers.iter().chain([&peering.seed]).rfind(|peer| *peer != to) == Some(from) => {
+                format!("peer {} [databases.{to}], in flow {flow}", database.label())
+            }
+            Some(_) => continue,
+        };
+        sections.push(Section::of(subject, |section| {
+            let mut target = database.target(&TargetSite::scope(cluster, cluster_id, route), &Cancel::default())?;
+            section.add(target.check()?);
+            if let (Some(peering), Some((own, _))) = (&route.peering, surveys.get(to)) {
+                check_peer(route, peering, own, &mut *target, section);
+            }
+            check_target(route, &mut *target, surveys.get(from), section)
+        }));
     }
     Ok(sections)
 }
 
 fn check_selection(route: &Route, survey: &Survey, section: &mut Section) {
     section.problems.extend(route.selection.check_names(&survey.names).err());
-    let patterns = route.selection.tables.iter().flatten().chain(&route.selection.except);
+    let rules = route.peering.iter().flat_map(|peering| peering.patterns());
+    let patterns = route.selection.tables.iter().flatten().chain(&route.selection.except).chain(rules);
     for idle in patterns.filter(|pattern| !survey.names.iter().any(|name| pattern.matches(name))) {
         section.warnings.push(format!("`{}` matches no table", idle.as_str()));
     }
 }
 
+/// `own` are the peer's own tables.
+fn check_peer(route: &Route, peering: &Peering, own: &Survey, target: &mut dyn Target, section: &mut Section) {
+    for definition in chosen_tables(route, own).0 {
+        match target.check_sharing(&definition, peering.policy(&definition.table.name)) {
+            Ok(warnings) => section.warnings.extend(warnings),
+            Err(fault) => section.problems.push(fault),
+        }
+    }
+}
+
 fn check_target(
     route: &Route,
-    database: &dyn Database,
-    cluster_id: &str,
+    target: &mut dyn Target,
     survey: Option<&(Survey, String)>,
     section: &mut Section,
 ) -> Result<(), Fault> {
-    let mut target =
-        database.target(&TargetScope { cluster: cluster_id.into(), route: route.id.key() }, &Cancel::default())?;
-    section.add(target.check()?);
     let Some((survey, source_identity)) = survey else {
-        section.notes.push("its tables were not checked, because the source was not read".into());
+        section.notes.push("its tables were not checked against the source's, which was not read".into());
         return Ok(());
     };
-    check_distinct(source_identity, &mut *target)?;
+    check_distinct(source_identity, target)?;
     let (progress, (tables, _)) = (target.progress()?, chosen_tables(route, survey));
     let (count, mut created, mut needs) = (tables.len(), 0, HashSet::new());
-    for job in plan(route, tables, &progress, &mut *target) {
+    let jobs = match &route.peering {
+        None => plan(route, tables, &progress, target),
+        Some(peering) if peering.seed == route.id.to => {
+            section.notes.push("it is the seed, from which the others are loaded".into());
+            return Ok(());
+        }
+        Some(_) => crate::peers::plan(route, tables, &[], true, target)?,
+    };
+    for job in jobs {
         match job.map(|job| job.recipe) {
             Ok(Some(recipe)) => {
                 created += 1;
@@ -146,6 +180,13 @@ fn check_target(
                 section.sql.extend(missing.chain(recipe.before_rows).chain(recipe.after_rows));
             }
             Ok(None) => {}
+            // A peer's own table has been looked at already.
+            Err(fault)
+                if section.problems.iter().any(|known| {
+                    known.details().cause == fault.details().cause
+                        && route.peering.is_some()
+                        && known.details().what == fault.details().what
+                }) => {}
             Err(fault) => section.problems.push(fault),
         }
     }

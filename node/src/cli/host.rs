@@ -10,6 +10,7 @@ use std::sync::Arc;
 use trailgate_config::{Cluster, Route};
 use trailgate_databases::Database;
 use trailgate_protocol::fault::{Fault, Recovery};
+use trailgate_protocol::link::RouteId;
 use trailgate_protocol::status::ActorId;
 
 pub(super) struct Host {
@@ -29,16 +30,24 @@ pub(super) fn advise(cluster: &Cluster, actor: &ActorId, fault: &Fault) -> Optio
         Recovery::Start => ("start", None),
         Recovery::Resync => ("resync", table.filter(|_| matches!(actor, ActorId::Applier(_)))),
     };
-    let routes = match actor {
-        ActorId::Capture(database) => {
-            let mut flows: Vec<_> = cluster.routes_from(database).map(|route| route.id.flow.clone()).collect();
-            flows.dedup();
-            flows
-        }
-        ActorId::Pump(route) | ActorId::Collector(route) | ActorId::Applier(route) => {
-            vec![format!("{} --to {}", route.flow, route.to)]
+    let chosen = |route: &Route| {
+        let RouteId { flow, from, to } = &route.id;
+        let has_sources = cluster.routes.iter().any(|other| other.id.flow == *flow && other.id.from != *from);
+        // Sources whose rows cannot be told apart are copied again together.
+        let from = match verb == "resync" && route.source_column.is_none() {
+            true if route.peering.is_some() => return format!("{flow} --from PEER_WHOSE_ROWS_STAND"),
+            false if has_sources => format!(" --from {from}"),
+            _ => String::new(),
+        };
+        format!("{flow}{from}{}", actor.route().map(|_| format!(" --to {to}")).unwrap_or_default())
+    };
+    let mut routes: Vec<String> = match actor {
+        ActorId::Capture(database) => cluster.routes_from(database).map(chosen).collect(),
+        ActorId::Pump(id) | ActorId::Collector(id) | ActorId::Applier(id) => {
+            cluster.route(id).map(chosen).into_iter().collect()
         }
     };
+    routes.dedup();
     let commands =
         routes.iter().map(|route| format!("trailgate {verb} {route}{}", table.as_deref().unwrap_or_default()));
     Some(commands.collect::<Vec<_>>().join(" && "))
@@ -70,8 +79,7 @@ impl Host {
 
     /// Those of `node` that a flow uses.
     pub fn databases_of(&self, node: &str) -> Outcome<BTreeMap<String, Arc<dyn Database>>> {
-        let is_used =
-            |name: &String| self.cluster.routes.iter().any(|route| route.id.from == *name || route.id.to == *name);
+        let is_used = |name: &String| self.cluster.routes.iter().any(|route| route.id.touches(name));
         let names = self.cluster.databases.iter().filter(|(name, database)| database.node == node && is_used(name));
         let mut databases: BTreeMap<String, Arc<dyn Database>> = BTreeMap::new();
         for (name, _) in names {

@@ -1,12 +1,15 @@
 //! The command line.
 
 mod check;
+mod conflicts;
 mod control;
 mod demo;
 mod files;
 mod host;
 mod progress;
 mod replicate;
+mod resync;
+mod retire;
 mod run;
 mod status;
 mod teardown;
@@ -37,8 +40,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run two nodes on SQLite files, crash them, and prove that the copies match
-    Demo,
+    /// Run real nodes on SQLite files, crash them, and prove that the copies match
+    Demo(demo::Options),
     /// Copy one database to another and follow its changes, with no cluster file
     Replicate(replicate::Options),
     /// Write a cluster file to start from
@@ -66,12 +69,16 @@ enum Command {
     /// Stop routes, or one actor of theirs, also across restarts
     Stop(control::Actors),
     /// Copy a flow's tables again, replacing the target's rows
-    Resync(control::Resync),
+    Resync(resync::Options),
+    /// Show the conflicts between peers, with both rows and the winner
+    Conflicts(conflicts::Options),
+    /// Go on without a database that is lost for good
+    Retire(retire::Options),
     /// Remove Trailgate's slots, publications, triggers, tables and trails
     Teardown(teardown::Options),
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 struct Routes {
     /// The flow; by default, all of them
     flow: Option<String>,
@@ -132,7 +139,7 @@ fn confirm(question: &str, is_given: bool) -> Outcome {
 async fn dispatch(Cli { config, command }: Cli) -> Outcome {
     let host = || Host::read(&config);
     match command {
-        Command::Demo => demo::run().await,
+        Command::Demo(options) => demo::run(&options).await,
         Command::Replicate(options) => replicate::run(options).await,
         Command::Init => files::init(&config),
         Command::Certs => files::certs(&host()?),
@@ -142,7 +149,9 @@ async fn dispatch(Cli { config, command }: Cli) -> Outcome {
         Command::Wait(options) => wait::run(&host()?, &options).await,
         Command::Start(actors) => control::start(&host()?, &actors).await,
         Command::Stop(actors) => control::stop(&host()?, &actors).await,
-        Command::Resync(options) => control::resync(&host()?, &options).await,
+        Command::Resync(options) => resync::run(&host()?, &options).await,
+        Command::Conflicts(options) => conflicts::run(&host()?, &options).await,
+        Command::Retire(options) => retire::run(&host()?, &options).await,
         Command::Teardown(options) => teardown::run(&host()?, &options).await,
     }
 }

@@ -4,7 +4,7 @@ use super::progress::LoadBars;
 use super::run::interrupted;
 use super::status::Statuses;
 use super::teardown::tear_down_here;
-use super::{Failure, Host, Outcome, confirm, control, say, wait};
+use super::{Failure, Host, Outcome, confirm, resync, say, wait};
 use crate::identity::{Authority, Holder};
 use crate::link::Client;
 use crate::manager::DataDir;
@@ -139,7 +139,7 @@ pub(super) async fn run(options: Options) -> Outcome {
 
 async fn follow(client: &Client, options: &Options) -> Outcome {
     let routes: Vec<_> = client.cluster.routes.iter().collect();
-    let statuses = || async { Statuses { cluster: &client.cluster, nodes: client.statuses().await } };
+    let statuses = || async { Statuses::of_all(client).await };
     for route in routes.iter().filter(|_| options.resync) {
         // Capture is mended only once it has found out whether it needs to be.
         let capture = ActorId::Capture(route.id.from.clone());
@@ -150,7 +150,7 @@ async fn follow(client: &Client, options: &Options) -> Outcome {
         {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
-        control::resync_route(client, route, &[]).await?;
+        resync::one_way(client, &[route], &[]).await?;
     }
     wait::caught_up(client, &routes, None, advise).await?;
     let applier = statuses()

@@ -2,21 +2,37 @@
 
 use super::host::advise;
 use super::{Failure, Host, Outcome, say};
+use crate::link::Client;
 use comfy_table::{Table, presets};
 use serde_json::json;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, UNIX_EPOCH};
-use trailgate_config::Cluster;
+use trailgate_config::Route;
 use trailgate_protocol::fault::{Fault, printable};
 use trailgate_protocol::status::{ActorId, ActorStatus, NodeStatus, State};
 
 /// What every node said, or why it said nothing.
 pub(super) struct Statuses<'a> {
-    pub cluster: &'a Cluster,
+    pub client: &'a Client,
     pub nodes: BTreeMap<String, Result<NodeStatus, Fault>>,
 }
 
-impl Statuses<'_> {
+impl<'a> Statuses<'a> {
+    pub async fn of_all(client: &'a Client) -> Self {
+        Self { client, nodes: client.statuses().await }
+    }
+
+    /// Those that are not retired, each with its node.
+    fn actors(&self) -> Vec<(&'a str, ActorId)> {
+        let retired = self.client.retired();
+        self.client
+            .cluster
+            .actors()
+            .into_iter()
+            .filter(|(_, actor)| !retired.iter().any(|name| actor.touches(name)))
+            .collect()
+    }
+
     /// `None` if its node cannot be reached.
     pub fn of(&self, actor: &ActorId) -> Option<&ActorStatus> {
         let mut all = self.nodes.values().flatten().flat_map(|node| &node.actors);
@@ -28,13 +44,23 @@ impl Statuses<'_> {
         let status = self.of(actor)?;
         let by_operator = (status.state == State::Stopped).then(|| Fault::definite("an operator stopped it"));
         let fault = status.fault.clone().or(by_operator)?;
-        Some(format!("{actor}, {}: {}", status.state, fault.report(then(self.cluster, actor, &fault).as_deref())))
+        Some(format!(
+            "{actor}, {}: {}",
+            status.state,
+            fault.report(then(&self.client.cluster, actor, &fault).as_deref())
+        ))
     }
 
     pub fn unreachable(&self) -> impl Iterator<Item = String> {
-        self.nodes
-            .iter()
-            .filter_map(|(node, status)| Some(format!("node {node}, unreachable: {}", status.as_ref().err()?)))
+        self.unreachable_for(&self.client.cluster.routes)
+    }
+
+    /// The same, among the nodes of `routes`.
+    pub fn unreachable_for<'r>(&self, routes: impl IntoIterator<Item = &'r Route>) -> impl Iterator<Item = String> {
+        let needed: BTreeSet<String> =
+            routes.into_iter().flat_map(|route| [route.source_node.clone(), route.target_node.clone()]).collect();
+        let nodes = self.nodes.iter().filter(move |(node, _)| needed.contains(*node));
+        nodes.filter_map(|(node, status)| Some(format!("node {node}, unreachable: {}", status.as_ref().err()?)))
     }
 
     /// How much older the newest change that `actor` has handled is than the newest that was captured.
@@ -56,7 +82,7 @@ impl Statuses<'_> {
         table
             .load_style(presets::NOTHING)
             .set_header(["NODE", "ACTOR", "ROUTE", "STATE", "POSITION", "LAG", "CHANGES", "TRAIL"]);
-        for (node, actor) in self.cluster.actors() {
+        for (node, actor) in self.actors() {
             let route = match &actor {
                 ActorId::Capture(database) => database.clone(),
                 ActorId::Pump(r) | ActorId::Collector(r) | ActorId::Applier(r) => {
@@ -93,7 +119,7 @@ impl Statuses<'_> {
             let version = status.as_ref().ok().map(|status| &status.version);
             json!({ "name": name, "reachable": status.is_ok(), "version": version, "fault": status.as_ref().err() })
         });
-        let actors = self.cluster.actors().into_iter().map(|(node, actor)| {
+        let actors = self.actors().into_iter().map(|(node, actor)| {
             let (status, route) = (self.of(&actor), actor.route());
             let fault = status.and_then(|status| status.fault.as_ref());
             let committed = status.and_then(|status| u64::try_from(status.commit_unix_micros?).ok());
@@ -112,22 +138,26 @@ impl Statuses<'_> {
                 "trail_bytes": status.map(|status| status.trail_bytes),
                 "load": status.map(|status| &status.load),
                 "fault": fault,
-                "next": fault.and_then(|fault| advise(self.cluster, &actor, fault)),
+                "next": fault.and_then(|fault| advise(&self.client.cluster, &actor, fault)),
             })
         });
-        json!({ "nodes": nodes.collect::<Vec<_>>(), "actors": actors.collect::<Vec<_>>() })
+        json!({ "nodes": nodes.collect::<Vec<_>>(), "actors": actors.collect::<Vec<_>>(), "retired": self.client.retired() })
     }
 }
 
 pub(super) async fn run(host: &Host, as_json: bool) -> Outcome {
     let client = host.client()?;
-    let statuses = Statuses { cluster: &host.cluster, nodes: client.statuses().await };
+    let statuses = Statuses::of_all(&client).await;
     client.close().await;
-    let actors = host.cluster.actors();
+    let actors = statuses.actors();
     if as_json {
         say(format_args!("{:#}", statuses.json()));
     } else {
         say(statuses.table());
+        client
+            .retired()
+            .iter()
+            .for_each(|name| say(format_args!("\n{name} is retired, and can be taken out of the cluster file")));
         let troubles = actors.iter().filter_map(|(_, actor)| statuses.trouble(actor, advise));
         statuses.unreachable().chain(troubles).for_each(|trouble| say(format_args!("\n{trouble}")));
     }

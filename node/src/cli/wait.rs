@@ -5,8 +5,9 @@ use super::status::Statuses;
 use super::{Failure, Host, Outcome, Routes, host, say};
 use crate::link::Client;
 use crate::manager::Advise;
+use futures_util::future::join_all;
 use std::cell::RefCell;
-use std::collections::{BTreeMap, btree_map::Entry};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 use trailgate_config::Route;
 use trailgate_protocol::link::{self, Command};
@@ -71,55 +72,69 @@ fn has_reached(statuses: &Statuses<'_>, route: &Route, goal: &Checkpoint) -> boo
         .is_some_and(|a| a.history.as_ref() == Some(&goal.history) && a.position.as_ref() >= Some(goal.position()))
 }
 
+/// Each round takes every change one route further, so there are as many as the longest way has routes.
 pub(super) async fn caught_up(
     client: &Client,
     routes: &[&Route],
     timeout: Option<Duration>,
     advise: Advise,
 ) -> Outcome {
-    let (started, obstacles) = (Instant::now(), RefCell::new(vec!["no node has answered".to_owned()]));
-    let poll = async {
-        let (mut goals, mut bars, mut behind) = (BTreeMap::new(), LoadBars::default(), routes.to_vec());
-        loop {
-            let mut unanswered = Vec::new();
-            for route in &behind {
-                let database = route.id.from.clone();
-                if let Entry::Vacant(unset) = goals.entry(database.clone()) {
-                    match client.ask(&route.source_node, Command::Now { database }).await {
-                        Ok(link::Outcome::Now(goal)) => drop(unset.insert(goal)),
-                        Ok(_) => {}
-                        Err(fault) => unanswered.push(fault.to_string()),
-                    }
-                    obstacles.replace(unanswered.clone());
-                }
-            }
-            let statuses = Statuses { cluster: &client.cluster, nodes: client.statuses().await };
-            statuses.nodes.values().flatten().for_each(|node| bars.show(node));
-            check_running(&statuses, &behind, advise)?;
-            // A resync may have started a new history since the goal was set.
-            goals.retain(|database, goal| {
-                let history =
-                    statuses.of(&ActorId::Capture(database.clone())).and_then(|capture| capture.history.as_ref());
-                history.is_none_or(|history| *history == goal.history)
-            });
-            behind.retain(|route| !goals.get(&route.id.from).is_some_and(|goal| has_reached(&statuses, route, goal)));
-            if behind.is_empty() {
-                return Ok(());
-            }
-            let troubles =
-                behind.iter().flat_map(|route| actors_of(route)).filter_map(|actor| statuses.trouble(&actor, advise));
-            let mut reasons: Vec<String> = statuses.unreachable().chain(troubles).collect();
-            if reasons.is_empty() {
-                reasons = unanswered
-                    .into_iter()
-                    .chain(behind.iter().map(|route| format!("{} is still behind", route.id)))
-                    .collect();
-            }
-            obstacles.replace(reasons);
-            tokio::time::sleep((started.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(200)))
-                .await;
+    let (routes, obstacles) =
+        (client.cluster.with_upstream(routes.to_vec()), RefCell::new(vec!["no node has answered".to_owned()]));
+    let rounds = async {
+        let mut bars = LoadBars::default();
+        for hop in 1..=routes.iter().map(|route| route.place.hops).max().unwrap_or(0) {
+            let further = routes.iter().copied().filter(|route| route.place.hops >= hop).collect();
+            round(client, further, advise, &mut bars, &obstacles).await?;
         }
+        Ok(())
     };
-    let outcome = tokio::time::timeout(timeout.unwrap_or(Duration::MAX), poll).await;
+    let outcome = tokio::time::timeout(timeout.unwrap_or(Duration::MAX), rounds).await;
     outcome.unwrap_or_else(|_| Err(Failure::Finding(format!("time ran out\n\n{}", obstacles.borrow().join("\n\n")))))
+}
+
+/// Returns once each route has applied what its source has now. Meanwhile `obstacles` says why not.
+async fn round(
+    client: &Client,
+    mut behind: Vec<&Route>,
+    advise: Advise,
+    bars: &mut LoadBars,
+    obstacles: &RefCell<Vec<String>>,
+) -> Outcome {
+    let (started, mut goals) = (Instant::now(), BTreeMap::<String, Checkpoint>::new());
+    loop {
+        let statuses = Statuses::of_all(client).await;
+        behind.retain(|route| client.is_live(&route.id));
+        statuses.nodes.values().flatten().for_each(|node| bars.show(node));
+        check_running(&statuses, &behind, advise)?;
+        // A resync may have started a new history since the goal was set.
+        goals.retain(|database, goal| {
+            let history = statuses.of(&ActorId::Capture(database.clone())).and_then(|capture| capture.history.as_ref());
+            history.is_none_or(|history| *history == goal.history)
+        });
+        behind.retain(|route| !goals.get(&route.id.from).is_some_and(|goal| has_reached(&statuses, route, goal)));
+        if behind.is_empty() {
+            return Ok(());
+        }
+        let actors: BTreeSet<ActorId> = behind.iter().flat_map(|route| actors_of(route)).collect();
+        let troubles = actors.iter().filter_map(|actor| statuses.trouble(actor, advise));
+        let reasons: Vec<String> = statuses.unreachable_for(behind.iter().copied()).chain(troubles).collect();
+        let still_behind = behind.iter().map(|route| format!("{} is still behind", route.id));
+        obstacles.replace(if reasons.is_empty() { still_behind.collect() } else { reasons });
+
+        let is_due = |route: &&&Route| {
+            !goals.contains_key(&route.id.from) && matches!(statuses.nodes.get(&route.source_node), Some(Ok(_)))
+        };
+        let due: BTreeSet<_> = behind.iter().filter(is_due).map(|route| (&route.source_node, &route.id.from)).collect();
+        let asked =
+            due.iter().map(|(node, database)| client.ask(node, Command::Now { database: database.to_string() }));
+        for ((_, database), reply) in due.iter().zip(join_all(asked).await) {
+            match reply {
+                Ok(link::Outcome::Now(goal)) => drop(goals.insert(database.to_string(), goal)),
+                Ok(_) => {}
+                Err(fault) => obstacles.borrow_mut().push(fault.to_string()),
+            }
+        }
+        tokio::time::sleep((started.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(200))).await;
+    }
 }

@@ -86,8 +86,7 @@ fn confirm_gap(site: &TargetSite, worker: &Worker, same_trail: &Writer, gap: Fau
     {
         return Err(gap);
     }
-    site.applied.send_replace(None);
-    site.trail.reset(None)?;
+    site.forget_trail()?;
     Err(Fault::transient("the target's checkpoint has moved past this node's trail"))
 }
 

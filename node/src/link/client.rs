@@ -2,15 +2,16 @@
 
 use super::{Endpoint, Stream};
 use crate::identity::{Credentials, Holder};
-use futures_util::future::{join_all, select_ok};
+use futures_util::future::select_ok;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use quinn::Connection;
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 use trailgate_config::Cluster;
 use trailgate_protocol::fault::Fault;
-use trailgate_protocol::link::{Command, Outcome, Request};
+use trailgate_protocol::link::{Command, Outcome, Request, RouteId};
 use trailgate_protocol::status::NodeStatus;
 
 pub struct Client {
@@ -19,6 +20,8 @@ pub struct Client {
     endpoint: Endpoint,
     credentials: Credentials,
     connections: RefCell<BTreeMap<String, Connection>>,
+    /// The databases that some node has said are gone.
+    retired: RefCell<BTreeSet<String>>,
 }
 
 impl Client {
@@ -34,6 +37,7 @@ impl Client {
             addresses,
             credentials,
             connections: RefCell::default(),
+            retired: RefCell::default(),
         })
     }
 
@@ -74,9 +78,28 @@ impl Client {
         Ok((stream, challenge))
     }
 
-    /// The status of every node that has an actor.
+    /// Takes these databases to be gone, as if a node had said so.
+    pub fn leave_out(&self, databases: impl IntoIterator<Item = String>) {
+        self.retired.borrow_mut().extend(databases);
+    }
+
+    pub fn retired(&self) -> BTreeSet<String> {
+        self.retired.borrow().clone()
+    }
+
+    pub fn is_live(&self, route: &RouteId) -> bool {
+        !self.retired.borrow().iter().any(|database| route.touches(database))
+    }
+
+    /// Whether `node` serves a database that a flow uses and that is not retired.
+    fn is_needed(&self, node: &str) -> bool {
+        let ends = self.cluster.routes.iter().flat_map(|r| [(&r.source_node, &r.id.from), (&r.target_node, &r.id.to)]);
+        ends.into_iter().any(|(host, database)| host == node && !self.retired.borrow().contains(database))
+    }
+
+    /// The status of every node that is needed.
     pub async fn statuses(&self) -> BTreeMap<String, Result<NodeStatus, Fault>> {
-        let nodes = self.cluster.nodes.keys().filter(|node| !self.cluster.peers_of(node).is_empty());
+        let nodes = self.cluster.nodes.keys().filter(|node| self.is_needed(node));
         let asked = nodes.map(|node| async move {
             let status = self.ask(node, Command::Status).await.and_then(|outcome| match outcome {
                 Outcome::Status(status) => Ok(status),
@@ -84,7 +107,15 @@ impl Client {
             });
             (node.clone(), status)
         });
-        join_all(asked).await.into_iter().collect()
+        let (mut asked, mut statuses) = (asked.collect::<FuturesUnordered<_>>(), BTreeMap::new());
+        // A retired database's node would be waited for in vain.
+        while self.cluster.nodes.keys().any(|node| !statuses.contains_key(node) && self.is_needed(node)) {
+            let Some((node, status)) = asked.next().await else { break };
+            self.leave_out(status.iter().flat_map(|status| status.retired.clone()));
+            statuses.insert(node, status);
+        }
+        statuses.retain(|node, _| self.is_needed(node));
+        statuses
     }
 
     pub async fn close(&self) {

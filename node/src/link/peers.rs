@@ -81,7 +81,7 @@ impl Peers {
 
     /// Opens a stream to the source's node of `route`.
     pub async fn ask_source(&self, route: &Route, request: RouteRequest) -> Result<Stream, Fault> {
-        let request = Request::Route { route: route.id.clone(), tables: route.selection.to_string(), request };
+        let request = Request::Route { route: route.id.clone(), terms: route.terms(), request };
         Stream::request(&self.connection(&route.source_node)?, &request).await
     }
 }

@@ -98,8 +98,8 @@ impl Server {
             Err(fault) => return stream.sender.reply::<()>(Err(fault)).await,
         };
         let outcome = match (request, holder) {
-            (Request::Route { route, tables, request }, Holder::Node(_)) => {
-                match self.check_route(holder, &route, &tables) {
+            (Request::Route { route, terms, request }, Holder::Node(_)) => {
+                match self.check_route(holder, &route, &terms) {
                     Ok(()) => return self.commands.hand_to_pump(route, request, stream).await,
                     Err(fault) => Err(fault),
                 }
@@ -127,7 +127,7 @@ impl Server {
         stream.sender.reply(outcome).await
     }
 
-    fn check_route(&self, holder: &Holder, id: &RouteId, tables: &str) -> Result<(), Fault> {
+    fn check_route(&self, holder: &Holder, id: &RouteId, terms: &str) -> Result<(), Fault> {
         let differ = |cause: String| {
             Fault::transient("the two nodes read different cluster files")
                 .cause(cause)
@@ -139,8 +139,9 @@ impl Server {
             Some(route) if Holder::node(&route.target_node) != *holder => {
                 Err(Fault::definite(format!("this certificate is not that of the target's node of {id}")))
             }
-            Some(route) if route.selection.to_string() != tables => {
-                Err(differ(format!("they choose different tables for {id}")))
+            Some(_) if self.site.retired.has(&id.to) => Err(crate::manager::was_retired(&id.to)),
+            Some(route) if route.terms() != terms => {
+                Err(differ(format!("they choose different tables or rules for {id}")))
             }
             Some(_) => Ok(()),
         }

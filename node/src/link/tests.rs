@@ -69,11 +69,7 @@ async fn a_certificate_allows_only_its_holders_requests() {
     assert!(reply(&Holder::node("stranger"), Request::Relayed).await.is_err());
 
     let route = &cluster.routes[0];
-    let rows = || Request::Route {
-        route: route.id.clone(),
-        tables: route.selection.to_string(),
-        request: RouteRequest::Snapshot,
-    };
+    let rows = || Request::Route { route: route.id.clone(), terms: route.terms(), request: RouteRequest::Snapshot };
     assert!(refusal(&west, rows()).await.contains("pump is not running"), "its own route gets as far as the pump");
     assert!(refusal(&north, rows()).await.contains("not that of the target's node"));
     assert!(refusal(&operator, rows()).await.contains("does not allow"));

@@ -6,8 +6,13 @@
 
 mod plan;
 mod receive;
+mod resync;
 mod serve;
 
-pub use plan::{check_distinct, chosen_progress, chosen_tables, plan, request_resync};
-pub use receive::{Loader, fetch_catalog};
+pub use plan::{
+    Fill, Job, check_distinct, chosen_progress, chosen_tables, every_table, explain_clash, is_filled_by_others, job,
+    plan,
+};
+pub use receive::{Lane, Loader, fetch_catalog};
+pub use resync::{no_such_table, request_resync};
 pub use serve::LoadServer;

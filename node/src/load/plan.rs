@@ -1,10 +1,11 @@
 //! Decides what each table needs, before anything is written.
 
 use std::collections::HashMap;
-use trailgate_config::{LoadMode, Pattern, Route};
+use trailgate_config::{LoadMode, Route};
 use trailgate_databases::{Presence, Progress, Survey, Target};
 use trailgate_protocol::fault::Fault;
-use trailgate_protocol::schema::{Definition, Recipe, Table, TableName};
+use trailgate_protocol::link::RouteId;
+use trailgate_protocol::schema::{Definition, Recipe, TableName};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fill {
@@ -23,7 +24,7 @@ pub struct Job {
 }
 
 /// Marked for reload, this stands for all tables, those that the route has never loaded too.
-fn every_table() -> TableName {
+pub fn every_table() -> TableName {
     TableName { schema: String::new(), name: String::new(), in_default_schema: false }
 }
 
@@ -56,29 +57,27 @@ pub fn chosen_progress(target: &mut dyn Target, route: &Route) -> Result<Progres
     Ok(Progress { checkpoint, tables })
 }
 
-/// Records on the target that the tables which match `patterns` are to be copied again. With no
-/// patterns that is all of them, and the route starts afresh.
-pub fn request_resync(target: &mut dyn Target, patterns: &[Pattern]) -> Result<(), Fault> {
-    target.set_up()?;
-    let tables = target.progress()?.tables;
-    if let Some(unknown) =
-        patterns.iter().find(|pattern| !tables.iter().any(|loaded| pattern.matches(&loaded.table.name)))
-    {
-        return Err(Fault::definite("the route has loaded no such table")
-            .table(unknown.as_str())
-            .remedy("name it as the source does, or leave out --table to copy every table"));
-    }
-    target.begin()?;
-    for table in tables.iter().map(|loaded| &loaded.table) {
-        if patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&table.name)) {
-            target.mark_for_reload(table)?;
+/// The other routes that fill the table which `table` lands in, if no `source_column` keeps their rows apart.
+pub(super) fn other_fillers<'r>(
+    route: &'r Route,
+    table: &TableName,
+    target: &mut dyn Target,
+    most: usize,
+) -> Result<Vec<&'r RouteId>, Fault> {
+    let (destination, mut fillers) = (target.destination(table), Vec::new());
+    for other in route.place.shares_target_with.iter().filter(|_| route.source_column.is_none()) {
+        let loaded = target.of_route(&other.key()).progress()?.tables;
+        fillers
+            .extend(loaded.iter().any(|loaded| target.destination(&loaded.table.name) == destination).then_some(other));
+        if fillers.len() >= most {
+            break;
         }
     }
-    if patterns.is_empty() {
-        target.mark_for_reload(&Table::named(every_table()))?;
-        target.drop_checkpoint()?;
-    }
-    target.commit()
+    Ok(fillers)
+}
+
+pub fn is_filled_by_others(route: &Route, table: &TableName, target: &mut dyn Target) -> Result<bool, Fault> {
+    Ok(!other_fillers(route, table, target, 1)?.is_empty())
 }
 
 /// A job, or the reason against it, for each table that is not loaded. Changes nothing.
@@ -91,7 +90,7 @@ pub fn plan(
     let recorded: HashMap<_, _> =
         progress.tables.iter().map(|loaded| (&loaded.table.name, loaded.position.is_some())).collect();
     let (mut destinations, mut jobs) = (HashMap::new(), Vec::new());
-    for definition in tables {
+    for mut definition in tables {
         let name = &definition.table.name;
         if let Some(twin) = destinations.insert(target.destination(name), name.clone()) {
             jobs.push(Err(Fault::definite("two tables would land in one table of the target")
@@ -99,18 +98,25 @@ pub fn plan(
                 .cause(format!("the target does not tell it from {twin}"))
                 .remedy("rename one, or leave it out with `except`")));
         } else if recorded.get(name) != Some(&true) {
-            let mode = if recorded.contains_key(name) || recorded.contains_key(&every_table()) {
-                LoadMode::Replace
-            } else {
-                route.load
-            };
-            jobs.push(job(definition, mode, progress.checkpoint.is_none() && recorded.is_empty(), target));
+            let is_reload = recorded.contains_key(name) || recorded.contains_key(&every_table());
+            let (mode, is_first_start) = (
+                if is_reload { LoadMode::Replace } else { route.load },
+                progress.checkpoint.is_none() && recorded.is_empty(),
+            );
+            let widened = route.source_column.iter().try_for_each(|column| column.add_to_definition(&mut definition));
+            jobs.push(widened.and_then(|()| job(route, definition, mode, is_first_start, target)));
         }
     }
     jobs
 }
 
-fn job(definition: Definition, mode: LoadMode, is_first_start: bool, target: &mut dyn Target) -> Result<Job, Fault> {
+pub fn job(
+    route: &Route,
+    definition: Definition,
+    mode: LoadMode,
+    is_first_start: bool,
+    target: &mut dyn Target,
+) -> Result<Job, Fault> {
     let table = &definition.table;
     let (recipe, has_rows) = match target.inspect(&definition).map_err(|fault| fault.table(&table.name))? {
         Presence::Missing(recipe) => (Some(recipe), false),
@@ -119,7 +125,10 @@ fn job(definition: Definition, mode: LoadMode, is_first_start: bool, target: &mu
     let fill = match (mode, has_rows) {
         // A table that appears later may have had rows before capture noticed it.
         (LoadMode::None, _) if is_first_start || has_rows => Fill::Skip,
+        (LoadMode::None, _) if route.place.closes_ring && recipe.is_none() => Fill::Skip,
         (_, false) => Fill::Insert,
+        // A key that another source has is then refused, and never overwritten.
+        (_, true) if is_filled_by_others(route, &table.name, target)? => Fill::Insert,
         (LoadMode::Replace, true) => Fill::Replace,
         (LoadMode::Merge, true) if !table.key.is_empty() => Fill::Merge,
         (LoadMode::Merge, true) => {
@@ -130,8 +139,23 @@ fn job(definition: Definition, mode: LoadMode, is_first_start: bool, target: &mu
         (LoadMode::Empty | LoadMode::None, true) => {
             return Err(Fault::definite("a target table already has rows")
                 .table(&table.name)
-                .remedy("empty it, or set `load` to \"replace\", \"merge\" or \"none\""));
+                .remedy(match route.peering {
+                    None => "empty it, or set `load` to \"replace\", \"merge\" or \"none\"",
+                    Some(_) => "empty it, or set `load` to \"replace\", or to \"none\" for peers that begin the flow with equal rows",
+                }));
         }
     };
     Ok(Job { definition, recipe, fill })
+}
+
+/// A target's remedy for a value that is taken knows nothing of the other routes that write there.
+pub fn explain_clash(route: &Route, fault: Fault) -> Fault {
+    match (&route.peering, &route.source_column) {
+        _ if !trailgate_databases::is_clash(&fault) => fault,
+        (Some(_), _) => fault.instead("two peers gave this value to different rows: change or delete the one that this target has"),
+        (None, None) if !route.place.shares_target_with.is_empty() => fault.instead(
+            "if another source has this key too, change it on one of them and resync, or start over with `source_column`",
+        ),
+        _ => fault,
+    }
 }

@@ -4,26 +4,24 @@ use super::plan::{Fill, Job, check_distinct, plan};
 use crate::manager::{TargetSite, Worker};
 use parking_lot::Mutex;
 use std::collections::HashSet;
-use std::time::{Duration, Instant};
+use std::time::Instant;
+use trailgate_config::LoadMode;
 use trailgate_databases::{Progress, Target};
 use trailgate_protocol::chunk::Chunk;
 use trailgate_protocol::custody::CustodyError;
 use trailgate_protocol::encoding::Decompressor;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::fold::{SetAction, Slot, Step};
-use trailgate_protocol::link::{Catalog, RouteRequest, SnapshotHandle};
+use trailgate_protocol::link::{Catalog, RouteRequest, SnapshotHandle, Start};
 use trailgate_protocol::position::Checkpoint;
 use trailgate_protocol::row::RowBuf;
 use trailgate_protocol::schema::Table;
+use trailgate_protocol::source_column::SourceColumn;
 use trailgate_protocol::status::{State, TableLoad};
 use trailgate_trail::failpoint::failpoint;
 
-const ASK_SOURCE_EVERY: Duration = Duration::from_millis(100);
-
-pub fn fetch_catalog(site: &TargetSite, worker: &Worker, fresh: bool) -> Result<Catalog, Fault> {
-    worker.wait(async {
-        worker.peers.ask_source(&site.route, RouteRequest::Catalog { fresh }).await?.receiver.reply().await
-    })
+pub fn fetch_catalog(site: &TargetSite, worker: &Worker, start: Start) -> Result<Catalog, Fault> {
+    worker.ask(&site.route, RouteRequest::Catalog { start })
 }
 
 pub struct Loader<'a> {
@@ -33,32 +31,27 @@ pub struct Loader<'a> {
 }
 
 impl Loader<'_> {
-    fn wait_for_catalog(&self, fresh: bool) -> Result<Catalog, Fault> {
-        loop {
-            match fetch_catalog(self.site, self.worker, fresh) {
-                Err(fault) if fault.is_transient() && self.worker.cancel.pause(ASK_SOURCE_EVERY) => {
-                    self.worker.status.set(State::Waiting, Some(fault));
-                }
-                outcome => return outcome,
-            }
-        }
-    }
-
     /// Checks every table, gives a fresh route its checkpoint, and returns that and the tables to copy.
     pub fn prepare(&mut self, progress: &Progress, catalog: Option<Catalog>) -> Result<(Checkpoint, Vec<Job>), Fault> {
         let is_fresh = progress.checkpoint.is_none();
         if is_fresh && progress.tables.iter().any(|loaded| loaded.position.is_some()) {
             return Err(Fault::broken_history("the route's checkpoint is gone from the target"));
         }
-        let Catalog { source_identity, start, tables } =
-            catalog.filter(|_| !is_fresh).map_or_else(|| self.wait_for_catalog(is_fresh), Ok)?;
+        let (site, route) = (self.site, &self.site.route);
+        let start = match route.load {
+            _ if !is_fresh => Start::Known,
+            LoadMode::None => Start::Kept,
+            _ => Start::Head,
+        };
+        let fetch = || self.worker.insist(|| fetch_catalog(site, self.worker, start));
+        let Catalog { source_identity, start, tables, .. } = catalog.filter(|_| !is_fresh).map_or_else(fetch, Ok)?;
         check_distinct(&source_identity, self.target)?;
         if progress.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.history != start.history) {
             return Err(CustodyError::OtherHistory.into());
         }
         let offered: HashSet<_> = tables.iter().map(|definition| definition.table.name.clone()).collect();
-        let mut jobs =
-            plan(&self.site.route, tables, progress, self.target).into_iter().collect::<Result<Vec<_>, _>>()?;
+        let _creating = site.creating.lock();
+        let mut jobs = plan(route, tables, progress, self.target).into_iter().collect::<Result<Vec<_>, _>>()?;
         // What a resync asked for must outlast a crash, table by table, before its own mark is forgotten.
         if is_fresh && !progress.tables.is_empty() {
             self.target.begin()?;
@@ -70,31 +63,57 @@ impl Loader<'_> {
         {
             self.target.forget_table(&dropped.table.name)?;
         }
+        self.provide(&jobs)?;
+
+        // A table that other routes may fill too must be there for them, whatever becomes of this load.
+        let (is_shared, starts_here) =
+            (!route.place.shares_target_with.is_empty(), is_fresh || route.place.closes_ring);
+        for job in jobs.iter_mut().filter(|job| is_shared || (starts_here && job.fill == Fill::Skip)) {
+            let Some(recipe) = job.recipe.take() else { continue };
+            self.target.begin()?;
+            self.target.build(&[recipe.before_rows, recipe.after_rows].concat()).map_err(not_created)?;
+            self.target.capture_created(&job.definition.table.name)?;
+            self.target.commit()?;
+        }
+        let checkpoint = progress.checkpoint.clone().unwrap_or(start);
+        let skipped: Vec<Job> = jobs.extract_if(.., |job| starts_here && job.fill == Fill::Skip).collect();
+        if is_fresh || !skipped.is_empty() {
+            self.target.begin()?;
+            skipped.iter().try_for_each(|job| self.target.record_load(&job.definition.table, checkpoint.position()))?;
+            if is_fresh {
+                self.target.move_checkpoint(None, &checkpoint)?;
+            }
+            self.target.commit()?;
+        }
+        Ok((checkpoint, jobs))
+    }
+
+    /// Creates the types, sequences and schemas that missing tables need.
+    pub fn provide(&mut self, jobs: &[Job]) -> Result<(), Fault> {
         let mut seen = HashSet::new();
         let needs = jobs.iter().flat_map(|job| &job.recipe).flat_map(|recipe| &recipe.needs);
         let needs: Vec<_> = needs.filter(|need| seen.insert(&need.exists)).cloned().collect();
-        if !needs.is_empty() {
-            self.target.provide(&needs).map_err(not_created)?;
-        }
-        if let Some(checkpoint) = &progress.checkpoint {
-            return Ok((checkpoint.clone(), jobs));
-        }
-
-        let skipped: Vec<Job> = jobs.extract_if(.., |job| job.fill == Fill::Skip).collect();
-        for recipe in skipped.iter().flat_map(|job| &job.recipe) {
-            self.target.begin()?;
-            self.target.build(&[&recipe.before_rows[..], &recipe.after_rows].concat()).map_err(not_created)?;
-            self.target.commit()?;
-        }
-        self.target.begin()?;
-        skipped.iter().try_for_each(|job| self.target.record_load(&job.definition.table, start.position()))?;
-        self.target.move_checkpoint(None, &start)?;
-        self.target.commit()?;
-        Ok((start, jobs))
+        if needs.is_empty() { Ok(()) } else { self.target.provide(&needs).map_err(not_created) }
     }
 
-    /// Copies tables from one snapshot, the largest first and several at once.
-    pub fn copy(&mut self, mut jobs: Vec<Job>) -> Result<(), Fault> {
+    /// Copies tables, several at once.
+    pub fn copy(&mut self, jobs: Vec<Job>) -> Result<(), Fault> {
+        let lanes = (self.target.load_lanes() / (1 + self.site.route.place.shares_target_with.len())).max(1);
+        self.copy_with(jobs, lanes, |lane, job| {
+            // First, so that a second applier waits or fails here, and not over the rows.
+            lane.target.record_load(&job.definition.table, &lane.snapshot.position)?;
+            lane.fill(job, |_, _| Ok(()))?;
+            job.recipe.iter().try_for_each(|_| lane.target.capture_created(&job.definition.table.name))
+        })
+    }
+
+    /// Has `load` do each job in a transaction of its own, from one snapshot and the largest first.
+    pub fn copy_with(
+        &mut self,
+        mut jobs: Vec<Job>,
+        lanes: usize,
+        load: impl Fn(&mut Lane<'_>, &Job) -> Result<(), Fault> + Sync,
+    ) -> Result<(), Fault> {
         if jobs.is_empty() {
             return Ok(());
         }
@@ -123,9 +142,10 @@ impl Loader<'_> {
                     worker,
                     target: &mut *target,
                     snapshot: &snapshot,
+                    index: 0,
                     decompressor: Decompressor::default(),
                 };
-                std::iter::from_fn(|| queue.lock().next()).try_for_each(|(index, job)| lane.load(index, job))
+                std::iter::from_fn(|| queue.lock().next()).try_for_each(|(index, job)| lane.load(index, job, &load))
             });
             if let Err(fault) = outcome {
                 first_fault.lock().get_or_insert(fault);
@@ -133,9 +153,7 @@ impl Loader<'_> {
                 worker.cancel.cancel();
             }
         };
-        std::thread::scope(|threads| {
-            (0..self.target.load_lanes().min(jobs.len())).for_each(|_| drop(threads.spawn(lane)))
-        });
+        std::thread::scope(|threads| (0..lanes.min(jobs.len())).for_each(|_| drop(threads.spawn(lane))));
         first_fault.into_inner().map_or(Ok(()), Err)?;
         let rows: u64 = worker.status.get().load.iter().map(|table| table.rows).sum();
         tracing::info!("loaded {rows} rows in {:.1?}, as of {}", started.elapsed(), snapshot.position);
@@ -152,64 +170,82 @@ fn not_created(fault: Fault) -> Fault {
         .remedy("create it yourself; `trailgate check --sql` prints the statements")
 }
 
-struct Lane<'a> {
+pub struct Lane<'a> {
     site: &'a TargetSite,
     worker: &'a Worker,
-    target: &'a mut dyn Target,
-    snapshot: &'a SnapshotHandle,
+    pub target: &'a mut dyn Target,
+    pub snapshot: &'a SnapshotHandle,
+    /// Of the current job.
+    index: usize,
     decompressor: Decompressor,
 }
 
 impl Lane<'_> {
-    fn load(&mut self, index: usize, job: &Job) -> Result<(), Fault> {
+    fn load(
+        &mut self,
+        index: usize,
+        job: &Job,
+        load: &impl Fn(&mut Lane<'_>, &Job) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
         let table = &job.definition.table;
         let _span = tracing::debug_span!("load", table = %table.name).entered();
-        self.fill(index, job).map_err(|fault| {
-            match job.recipe.is_some() && fault.details().column.is_some() {
+        self.index = index;
+        self.target.begin().and_then(|()| load(self, job)).map_err(|fault| {
+            match job.recipe.is_some() && fault.details().column.is_some() && fault.details().key.is_some() {
                 // The table was rolled back with its rows, so there is nothing to alter.
                 true => fault.instead("create the target's table yourself, with a type that holds the value"),
                 false => fault,
             }
             .table(&table.name)
         })?;
+        failpoint("load.before_commit");
+        self.target.commit().map_err(|fault| fault.table(&table.name))?;
+        failpoint("load.after_commit");
         self.worker.status.update(|status| status.load[index].done = true);
         Ok(())
     }
 
-    fn fill(&mut self, index: usize, job: &Job) -> Result<(), Fault> {
-        let (table, recipe) = (&job.definition.table, job.recipe.clone().unwrap_or_default());
-        self.target.begin()?;
-        // First, so that a second applier waits or fails here, and not over the rows.
-        self.target.record_load(table, &self.snapshot.position)?;
+    /// Creates and fills the table. `check` sees it before any row is touched.
+    pub fn fill(
+        &mut self,
+        job: &Job,
+        check: impl FnOnce(&mut dyn Target, Slot) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let (route, table, recipe) = (&self.site.route, &job.definition.table, job.recipe.clone().unwrap_or_default());
+        self.target.mark(&route.place.load_path.iter().map(String::as_str).collect::<Vec<_>>())?;
         self.target.build(&recipe.before_rows).map_err(not_created)?;
         let (slot, _) = self.target.bind(table)?;
+        check(self.target, slot)?;
         if job.fill == Fill::Replace {
             self.target.write(&[Step::Truncate { tables: vec![slot] }]).map_err(|failure| failure.fault)?;
         }
         if job.fill != Fill::Skip {
-            self.copy_rows(index, table, slot, job.fill)?;
+            let own = route.source_column.as_ref().map(|_| SourceColumn::remove_from(table));
+            self.copy_rows(own.as_ref().unwrap_or(table), slot, job.fill, true)?;
         }
         self.target.build(&recipe.after_rows).map_err(not_created)?;
-        failpoint("load.before_commit");
-        self.target.commit().inspect(|()| failpoint("load.after_commit"))
+        self.target.mark(&[])
     }
 
-    fn copy_rows(&mut self, index: usize, table: &Table, slot: Slot, fill: Fill) -> Result<(), Fault> {
-        let request = RouteRequest::Copy { snapshot: self.snapshot.id, table: table.clone() };
-        let mut stream = self.worker.wait(self.worker.peers.ask_source(&self.site.route, request))?;
+    /// `table` is the source's. Only rows that `are_counted` show in the load's progress.
+    pub fn copy_rows(&mut self, table: &Table, slot: Slot, fill: Fill, are_counted: bool) -> Result<(), Fault> {
+        let (route, request) =
+            (&self.site.route, RouteRequest::Copy { snapshot: self.snapshot.id, table: table.clone() });
+        let mut stream = self.worker.wait(self.worker.peers.ask_source(route, request))?;
         while let Some(packed) = self.worker.wait(stream.receiver.data())? {
             let chunk = Chunk::unpack(&packed, &mut self.decompressor)?;
             drop(packed);
-            let rows: Vec<RowBuf<'_>> = chunk.rows(table.columns.len())?.into_iter().map(Into::into).collect();
-            let count = rows.len() as u64;
+            let own = |row| route.source_column.as_ref().map_or(RowBuf::from(row), |column| column.add_to_row(row));
+            let rows: Vec<RowBuf<'_>> = chunk.rows(table.columns.len())?.into_iter().map(own).collect();
+            let count = if are_counted { rows.len() as u64 } else { 0 };
             match fill {
                 Fill::Merge => self.target.merge(slot, &rows)?,
                 _ => self
                     .target
                     .write(&[Step::Set { table: slot, action: SetAction::Insert, rows }])
-                    .map_err(|failure| failure.fault)?,
+                    .map_err(|failure| super::explain_clash(route, failure.fault))?,
             }
-            self.worker.status.update(|status| status.load[index].rows += count);
+            self.worker.status.update(|status| status.load[self.index].rows += count);
             failpoint("load.after_chunk");
         }
         Ok(())

@@ -3,16 +3,17 @@
 use super::chosen_tables;
 use crate::link::Stream;
 use crate::manager::{SourceSite, Worker, blocking};
+use crate::peers::Group;
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
-use trailgate_config::{LoadMode, Route};
+use trailgate_config::Route;
 use trailgate_databases::{Cancel, Snapshot};
 use trailgate_protocol::custody::Standing;
 use trailgate_protocol::fault::Fault;
-use trailgate_protocol::link::{Catalog, Feed, SnapshotHandle};
+use trailgate_protocol::link::{Catalog, Feed, SnapshotHandle, Start};
 use trailgate_protocol::position::Checkpoint;
-use trailgate_protocol::schema::Table;
+use trailgate_protocol::schema::{Table, TableName};
 use trailgate_trail::TrailError;
 
 const CHUNKS_AHEAD: usize = 2;
@@ -20,15 +21,22 @@ const CHUNKS_AHEAD: usize = 2;
 pub struct LoadServer {
     route: Route,
     site: Arc<SourceSite>,
+    group: Option<Arc<Group>>,
     worker: Worker,
-    snapshots: RefCell<HashMap<u64, Weak<dyn Snapshot>>>,
+    snapshots: RefCell<HashMap<u64, Weak<Held>>>,
+}
+
+struct Held {
+    snapshot: Arc<dyn Snapshot>,
+    /// Those of the route's tables, between peers.
+    version_tables: Vec<TableName>,
 }
 
 /// Where a route with no checkpoint starts. The trail is kept from there on.
-fn fresh_start(site: &SourceSite, route: &Route) -> Result<Checkpoint, Fault> {
+fn fresh_start(site: &SourceSite, route: &Route, start: Start) -> Result<Checkpoint, Fault> {
     let head = site.trail.standing().ok_or(TrailError::NotStarted)?.reached;
     // With no load to cover them, the changes since this node first ran the route must all be applied.
-    let kept_from = site.trail.checkpoints().remove(&route.id.key()).flatten().filter(|_| route.load == LoadMode::None);
+    let kept_from = site.trail.checkpoints().remove(&route.id.key()).flatten().filter(|_| start == Start::Kept);
     let kept_from = kept_from.map(|position| Checkpoint { history: head.history.clone(), bookmark: position.into() });
     let is_held = |start: &Checkpoint| {
         start.position() <= head.position() && site.trail.reader(&Standing::at(start.clone())).is_ok()
@@ -39,12 +47,28 @@ fn fresh_start(site: &SourceSite, route: &Route) -> Result<Checkpoint, Fault> {
     Ok(start)
 }
 
-fn catalog(site: &SourceSite, route: &Route, is_fresh: bool, cancel: &Cancel) -> Result<Catalog, Fault> {
+fn catalog(
+    site: &SourceSite,
+    group: Option<&Group>,
+    route: &Route,
+    asked: Start,
+    worker: &Worker,
+) -> Result<Catalog, Fault> {
     site.check_capturing()?;
     // First, so that the notice of any table that is missing below comes after it.
-    let start =
-        if is_fresh { fresh_start(site, route)? } else { site.trail.standing().ok_or(TrailError::NotStarted)?.reached };
-    let mut source = site.connect(cancel)?;
+    let start = match asked {
+        Start::Known => site.trail.standing().ok_or(TrailError::NotStarted)?.reached,
+        _ => fresh_start(site, route, asked)?,
+    };
+    let mut source = site.connect(&worker.cancel)?;
+    let (tables, versions, unshared) = Default::default();
+    let mut catalog = Catalog { source_identity: source.identity()?, start, tables, versions, unshared };
+    // A peer's new route needs only its start, which is given also by one that is itself waiting for a load.
+    match group {
+        Some(_) if asked != Start::Known => return Ok(catalog),
+        Some(group) => group.check_seeded(&mut *group.connect(&worker.cancel)?).map(drop)?,
+        None => {}
+    }
     let captured: HashSet<_> = source.refresh()?.into_iter().collect();
     let survey = source.survey()?;
     let (mut tables, refusals) = chosen_tables(route, &survey);
@@ -53,32 +77,46 @@ fn catalog(site: &SourceSite, route: &Route, is_fresh: bool, cancel: &Cancel) ->
     }
     // One that was created since the refresh is not being logged yet, and will be announced when it is.
     tables.retain(|definition| captured.contains(&definition.table.name));
-    if is_fresh {
+    let is_first = asked != Start::Known;
+    catalog.tables = tables;
+    if group.map_or(Ok(is_first), |group| group.is_founding(&worker.cancel))? && !route.place.awaits_tables {
         route.selection.check_names(&survey.names)?;
     }
-    Ok(Catalog { source_identity: source.identity()?, start, tables })
+    group.map_or(Ok(()), |group| crate::peers::offer(group, worker, &mut catalog)).map(|()| catalog)
 }
 
 impl LoadServer {
-    pub fn new(route: Route, site: Arc<SourceSite>, worker: Worker) -> Self {
-        Self { route, site, worker, snapshots: RefCell::default() }
+    pub fn new(route: Route, site: Arc<SourceSite>, group: Option<Arc<Group>>, worker: Worker) -> Self {
+        Self { route, site, group, worker, snapshots: RefCell::default() }
     }
 
-    pub async fn catalog(&self, is_fresh: bool, stream: &mut Stream) -> Result<(), Fault> {
-        let (site, route, cancel) = (self.site.clone(), self.route.clone(), self.worker.cancel.clone());
-        stream.sender.reply(Ok(blocking(move || catalog(&site, &route, is_fresh, &cancel)).await?)).await
+    pub async fn catalog(&self, start: Start, stream: &mut Stream) -> Result<(), Fault> {
+        let (site, group, route, worker) =
+            (self.site.clone(), self.group.clone(), self.route.clone(), self.worker.clone());
+        stream.sender.reply(Ok(blocking(move || catalog(&site, group.as_deref(), &route, start, &worker)).await?)).await
     }
 
     /// Holds a snapshot for as long as `stream` is open.
     pub async fn snapshot(&self, stream: &mut Stream) -> Result<(), Fault> {
         self.site.check_capturing()?;
-        let (site, cancel) = (self.site.clone(), Cancel::default());
-        let _ends_with_stream = cancel.on_drop();
-        let snapshot = tokio::select! {
-            taken = blocking(move || site.connect(&cancel)?.snapshot()) => taken?,
+        let (site, group, mut worker) = (self.site.clone(), self.group.clone(), self.worker.clone());
+        worker.cancel = Cancel::default();
+        let _ends_with_stream = worker.cancel.on_drop();
+        let take = move || {
+            let _slot = worker.wait(async { Ok(site.snapshots.acquire().await) })?;
+            // While no other peer's changes are being applied, the checkpoints are those of the snapshot.
+            let _turn = group.as_ref().map(|group| group.turn_soon(&worker)).transpose()?;
+            let snapshot = site.connect(&worker.cancel)?.snapshot()?;
+            let mut handle =
+                SnapshotHandle { id: fastrand::u64(..), position: snapshot.position(), applied: Vec::new(), floor: 0 };
+            let version_tables =
+                group.map(|group| crate::peers::describe_snapshot(&group, &worker, &mut handle)).transpose()?;
+            Ok((Arc::new(Held { snapshot, version_tables: version_tables.unwrap_or_default() }), handle))
+        };
+        let (snapshot, handle) = tokio::select! {
+            taken = blocking(take) => taken?,
             () = stream.receiver.closed() => return Ok(()),
         };
-        let handle = SnapshotHandle { id: fastrand::u64(..), position: snapshot.position() };
         self.snapshots.borrow_mut().retain(|_, held| held.strong_count() > 0);
         self.snapshots.borrow_mut().insert(handle.id, Arc::downgrade(&snapshot));
         stream.sender.reply(Ok(handle)).await?;
@@ -87,15 +125,15 @@ impl LoadServer {
     }
 
     pub async fn copy(&self, snapshot: u64, table: Table, stream: &mut Stream) -> Result<(), Fault> {
-        if !self.route.selection.includes(&table.name) {
+        let held = self.snapshots.borrow().get(&snapshot).and_then(Weak::upgrade);
+        let held = held.ok_or_else(|| Fault::transient("the load's snapshot is gone"))?;
+        if !self.route.selection.includes(&table.name) && !held.version_tables.contains(&table.name) {
             return Err(Fault::definite("the flow does not take this table").table(&table.name));
         }
-        let snapshot = self.snapshots.borrow().get(&snapshot).and_then(Weak::upgrade);
-        let snapshot = snapshot.ok_or_else(|| Fault::transient("the load's snapshot is gone"))?;
         let (chunks, mut outbox) = tokio::sync::mpsc::channel(CHUNKS_AHEAD);
         let read = blocking(move || {
             let _span = tracing::debug_span!("read", table = %table.name).entered();
-            snapshot.read(&table, &mut |chunk| {
+            held.snapshot.read(&table, &mut |chunk| {
                 chunks.blocking_send(chunk).map_err(|_| Fault::transient("the load was given up"))
             })
         });

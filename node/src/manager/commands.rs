@@ -1,7 +1,8 @@
 //! What a node does when an operator asks.
 
-use super::{FindPump, Hold, Manager, Release, Report, Site, SourceSite, blocking};
+use super::{FindPump, Hold, Manager, Release, Report, Site, SourceSite, TargetSite, Worker, blocking};
 use crate::link::Stream;
+use crate::peers::{self, Group};
 use crate::pump::Serve;
 use actix::{Addr, MailboxError};
 use std::sync::Arc;
@@ -25,6 +26,18 @@ fn stopping(_: MailboxError) -> Fault {
     Fault::transient("the node is stopping")
 }
 
+fn patterns(tables: &[String]) -> Result<Vec<Pattern>, Fault> {
+    tables.iter().map(|table| Pattern::parse(table).map_err(|error| Fault::definite(error.to_string()))).collect()
+}
+
+/// The actors at the target's end of these routes.
+fn receivers<'s>(sites: impl IntoIterator<Item = &'s Arc<TargetSite>>) -> Vec<ActorId> {
+    sites
+        .into_iter()
+        .flat_map(|site| [ActorId::Collector, ActorId::Applier].map(|role| role(site.route.id.clone())))
+        .collect()
+}
+
 impl Commands {
     pub fn new(site: Arc<Site>, manager: Addr<Manager>) -> Self {
         Self { site, manager, turn: Arc::default() }
@@ -39,7 +52,7 @@ impl Commands {
 
     pub async fn run(&self, command: Command) -> Result<Outcome, Fault> {
         let _turn = match command {
-            Command::Status | Command::Now { .. } => None,
+            Command::Status | Command::Now { .. } | Command::Conflicts { .. } => None,
             _ => Some(self.turn.lock().await),
         };
         let done = async {
@@ -49,7 +62,18 @@ impl Commands {
                 Command::Start(actors) => self.release(actors).await,
                 Command::Stop(actors) => self.hold(actors, true).await,
                 Command::MendCapture { database } => self.mend_capture(database).await,
-                Command::Resync { route, tables } => self.resync(route, tables).await,
+                Command::Resync { routes, tables } => self.resync(routes, patterns(&tables)?).await,
+                Command::PassOver { route, tables } => self.pass_over(route, patterns(&tables)?).await,
+                Command::Conflicts { flow, database, limit } => {
+                    let group = self.group(&flow, &database)?;
+                    return blocking(move || group.connect(&Cancel::default())?.conflicts(limit))
+                        .await
+                        .map(Outcome::Conflicts);
+                }
+                Command::CatchUp { route, via } => {
+                    return Ok(self.catch_up(route, via).await?.map_or(Outcome::Done, Outcome::Now));
+                }
+                Command::Retire { database } => self.retire(database).await,
                 Command::Teardown => self.teardown().await,
             }
             .map(|()| Outcome::Done)
@@ -95,17 +119,19 @@ impl Commands {
         self.site.sources.get(database).cloned().ok_or_else(|| self.not_here(database))
     }
 
+    fn target(&self, route: &RouteId) -> Result<Arc<TargetSite>, Fault> {
+        self.site.targets.get(route).cloned().ok_or_else(|| self.not_here(route))
+    }
+
+    fn group(&self, flow: &str, database: &str) -> Result<Arc<Group>, Fault> {
+        self.site
+            .group(flow, database)
+            .ok_or_else(|| self.not_here(format_args!("{database} as a peer of flow {flow}")))
+    }
+
     async fn now(&self, database: &str) -> Result<Checkpoint, Fault> {
         let site = self.source(database)?;
-        site.check_capturing()?;
-        blocking(move || {
-            let mut source = site.connect(&Cancel::default())?;
-            // A table that was created before the call is part of what was committed.
-            source.refresh()?;
-            let history = source.history()?.ok_or_else(|| Fault::transient("capture is being set up"))?;
-            Ok(Checkpoint { history, bookmark: source.now()?.into() })
-        })
-        .await
+        blocking(move || site.now(&Cancel::default())).await
     }
 
     async fn mend_capture(&self, database: String) -> Result<(), Fault> {
@@ -123,20 +149,54 @@ impl Commands {
         .await
     }
 
-    async fn resync(&self, route: RouteId, tables: Vec<String>) -> Result<(), Fault> {
-        let site = self.site.targets.get(&route).cloned().ok_or_else(|| self.not_here(&route))?;
-        let patterns =
-            tables.iter().map(|table| Pattern::parse(table).map_err(|error| Fault::definite(error.to_string())));
-        let patterns = patterns.collect::<Result<Vec<_>, _>>()?;
-        self.without(vec![ActorId::Collector(route.clone()), ActorId::Applier(route)], move || {
-            crate::load::request_resync(&mut *site.connect(&Cancel::default())?, &patterns)?;
-            if patterns.is_empty() {
-                site.applied.send_replace(None);
-                site.trail.reset(None)?;
+    /// The routes all end at one database.
+    async fn resync(&self, routes: Vec<RouteId>, tables: Vec<Pattern>) -> Result<(), Fault> {
+        let sites = routes.iter().map(|route| self.target(route)).collect::<Result<Vec<_>, _>>()?;
+        let Some(RouteId { flow, from, to }) = routes.into_iter().next() else { return Ok(()) };
+        match self.site.group(&flow, &to) {
+            Some(group) => {
+                self.without(receivers(group.inbound()), move || peers::request_reseed(&group, &from, &tables)).await
             }
-            Ok(())
+            None => self.without(receivers(&sites), move || crate::load::request_resync(&sites, &tables)).await,
+        }
+    }
+
+    async fn pass_over(&self, route: RouteId, tables: Vec<Pattern>) -> Result<(), Fault> {
+        let (site, group, worker) =
+            (self.target(&route)?, self.group(&route.flow, &route.to)?, Worker::of_node(&self.site));
+        self.without(receivers([&site]), move || peers::pass_over(&group, &site, &worker, &tables)).await
+    }
+
+    async fn catch_up(&self, route: RouteId, via: Vec<String>) -> Result<Option<Checkpoint>, Fault> {
+        let (site, group, worker) =
+            (self.target(&route)?, self.site.group(&route.flow, &route.to), Worker::of_node(&self.site));
+        if self.site.retired.has(&route.from) {
+            return Ok(None);
+        }
+        self.hold(vec![ActorId::Collector(route)], true).await?;
+        blocking(move || match group {
+            Some(group) => peers::catch_up(&group, &site, &worker, &via),
+            None => Ok(site.trail.standing().map(|standing| standing.reached)),
         })
         .await
+    }
+
+    async fn retire(&self, database: String) -> Result<(), Fault> {
+        let actors: Vec<ActorId> =
+            self.site.cluster.actors().into_iter().map(|(_, id)| id).filter(|id| id.touches(&database)).collect();
+        self.hold(actors.clone(), false).await?;
+        let (site, worker, name) = (self.site.clone(), Worker::of_node(&self.site), database.clone());
+        blocking(move || {
+            let mut groups =
+                site.groups.values().filter(|group| group.database != name && group.peering.peers.contains(&name));
+            groups.try_for_each(|group| peers::record_retired(group, &worker, &name))
+        })
+        .await?;
+        self.site.retired.add(&database);
+        self.site.data_dir.save_retired(&self.site.retired.all())?;
+        tracing::warn!("{database} is retired");
+        // This starts none of them, and forgets that they were stopped, for the day when the name is used again.
+        self.release(actors).await
     }
 
     async fn teardown(&self) -> Result<(), Fault> {
@@ -147,10 +207,7 @@ impl Commands {
                 .iter()
                 .try_for_each(|(name, database)| database.teardown(&site.cluster_id, name).map(drop))?;
             site.sources.values().try_for_each(|source| source.trail.reset(None))?;
-            for target in site.targets.values() {
-                target.applied.send_replace(None);
-                target.trail.reset(None)?;
-            }
+            site.targets.values().try_for_each(|target| target.forget_trail())?;
             tracing::info!("torn down: every actor is stopped");
             Ok(())
         })

@@ -20,6 +20,8 @@ struct Record {
     cluster: String,
     node: String,
     stopped: BTreeSet<ActorId>,
+    #[serde(default)]
+    retired: BTreeSet<String>,
 }
 
 pub struct DataDir {
@@ -50,7 +52,7 @@ impl DataDir {
         })?;
         let data_dir = Self { folder: folder.into(), cluster: cluster.into(), node: node.into(), _lock: lock };
         match data_dir.record()? {
-            None => data_dir.save_stopped_actors(&BTreeSet::new())?,
+            None => data_dir.save(|_| {})?,
             Some(record) if record.cluster != cluster => {
                 // Going on would set everything up a second time, and leave the first slot to fill the source's disk.
                 return Err(Fault::definite(format!(
@@ -81,7 +83,8 @@ impl DataDir {
         let record = serde_json::from_slice::<Record>(&bytes).ok().filter(|record| record.format == FORMAT_VERSION);
         let unreadable = || Fault::definite(format!("{} is damaged, or from a newer release", path.display()));
         record.map(Some).ok_or_else(|| {
-            unreadable().remedy("upgrade Trailgate, or delete the file: it says only which actors are stopped")
+            unreadable()
+                .remedy("upgrade Trailgate, or delete the file: it says only which actors are stopped or retired")
         })
     }
 
@@ -94,12 +97,21 @@ impl DataDir {
     }
 
     pub fn save_stopped_actors(&self, stopped: &BTreeSet<ActorId>) -> Result<(), Fault> {
-        let record = Record {
-            format: FORMAT_VERSION,
-            cluster: self.cluster.clone(),
-            node: self.node.clone(),
-            stopped: stopped.clone(),
-        };
+        self.save(|record| record.stopped.clone_from(stopped))
+    }
+
+    pub fn retired(&self) -> Result<BTreeSet<String>, Fault> {
+        Ok(self.record()?.map(|record| record.retired).unwrap_or_default())
+    }
+
+    pub fn save_retired(&self, retired: &BTreeSet<String>) -> Result<(), Fault> {
+        self.save(|record| record.retired.clone_from(retired))
+    }
+
+    fn save(&self, change: impl FnOnce(&mut Record)) -> Result<(), Fault> {
+        let (cluster, node, (stopped, retired)) = (self.cluster.clone(), self.node.clone(), Default::default());
+        let mut record = self.record()?.unwrap_or(Record { format: FORMAT_VERSION, cluster, node, stopped, retired });
+        change(&mut record);
         let save = || {
             let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
             draft.write_all(&serde_json::to_vec_pretty(&record)?)?;

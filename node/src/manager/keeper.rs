@@ -23,7 +23,7 @@ pub(super) async fn run(site: Arc<Site>) {
         let round = blocking(move || {
             let sources = site.sources.values().map(|source| keep_source(source));
             // Every trail gets its turn, even after one has failed.
-            sources.chain(site.targets.values().map(|target| keep_target(target))).fold(Ok(()), Result::and)
+            sources.chain(site.targets.values().map(|target| keep_target(&site, target))).fold(Ok(()), Result::and)
         });
         let fault = round.instrument(span.clone()).await.err();
         if let Some(fault) = fault.as_ref().filter(|_| fault != last_fault) {
@@ -52,7 +52,7 @@ fn keep_source(source: &SourceSite) -> Result<(), Fault> {
         let checkpoints = trail.checkpoints();
         // A route that is not known yet may need anything.
         let Some(known) =
-            source.routes.iter().map(|route| checkpoints.get_key_value(route)).collect::<Option<Vec<_>>>()
+            source.routes().iter().map(|route| checkpoints.get_key_value(route)).collect::<Option<Vec<_>>>()
         else {
             break;
         };
@@ -79,11 +79,16 @@ fn keep_source(source: &SourceSite) -> Result<(), Fault> {
 }
 
 /// This trail can be fetched again, so at its limit the collector just waits.
-fn keep_target(target: &TargetSite) -> Result<(), Fault> {
-    let applied = target.applied.borrow().clone();
-    if let Some(applied) = applied {
-        let retain = if is_over(&target.trail, &target.limits) { Duration::ZERO } else { target.limits.retain };
-        target.trail.purge(&applied, retain)?;
+/// Below it, a peer also keeps what the others have yet to apply, in case its source is lost.
+fn keep_target(site: &Site, target: &TargetSite) -> Result<(), Fault> {
+    let (id, applied) = (&target.route.id, target.applied.borrow().clone());
+    match (applied, site.group(&id.flow, &id.to)) {
+        (None, _) => {}
+        (Some(applied), _) if is_over(&target.trail, &target.limits) => target.trail.purge(&applied, Duration::ZERO)?,
+        (Some(applied), None) => target.trail.purge(&applied, target.limits.retain)?,
+        (Some(applied), Some(group)) => {
+            target.trail.purge(&group.applied_by_all(&id.from, applied), target.limits.retain)?
+        }
     }
     target.is_full.send_replace(is_over(&target.trail, &target.limits));
     Ok(target.trail.seal_if_older(seal_after())?)

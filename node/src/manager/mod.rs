@@ -6,12 +6,14 @@
 mod commands;
 mod data_dir;
 mod keeper;
+mod retired;
 mod shift;
 mod site;
 
 pub use commands::Commands;
 pub use data_dir::DataDir;
-pub use shift::{Halt, Shift, Status, Worker, blocking};
+pub use retired::{Retired, was_retired};
+pub use shift::{Halt, Shift, Status, Worker, blocking, pause_after};
 pub use site::{Advise, Site, SourceSite, TargetSite};
 
 use crate::{applier::Applier, capture::Capture, collector::Collector, pump::Pump};
@@ -37,6 +39,8 @@ struct Child {
     is_held: bool,
     retry_after: Duration,
     last_fault: Option<Fault>,
+    /// Its count of changes when it last ended.
+    changes: u64,
     on_exit: Vec<oneshot::Sender<()>>,
 }
 
@@ -59,7 +63,7 @@ impl Manager {
 
     fn launch(&mut self, id: &ActorId, context: &mut Context<Self>) {
         let Some(child) = self.children.get_mut(id).filter(|child| child.running.is_none()) else { return };
-        if child.is_held {
+        if child.is_held || self.site.retired.covers(id) {
             return child.status.set(State::Stopped, None);
         }
         let (site, shift) =
@@ -70,7 +74,9 @@ impl Manager {
             }
             ActorId::Pump(route) => {
                 site.cluster.route(route).zip(site.sources.get(&route.from)).map(|(route, source)| {
-                    let pump = Pump::new(route.clone(), source.clone(), shift).start();
+                    let pump =
+                        Pump::new(route.clone(), source.clone(), site.group(&route.id.flow, &route.id.from), shift)
+                            .start();
                     self.pumps.insert(route.id.clone(), pump.clone());
                     pump.recipient()
                 })
@@ -78,9 +84,9 @@ impl Manager {
             ActorId::Collector(route) => {
                 site.targets.get(route).map(|target| Collector::new(target.clone(), shift).start().recipient())
             }
-            ActorId::Applier(route) => {
-                site.targets.get(route).map(|target| Applier::new(target.clone(), shift).start().recipient())
-            }
+            ActorId::Applier(route) => site.targets.get(route).map(|target| {
+                Applier::new(target.clone(), site.group(&route.flow, &route.to), shift).start().recipient()
+            }),
         };
         child.running = halt.map(|halt| (halt, Instant::now()));
     }
@@ -106,6 +112,9 @@ impl Actor for Manager {
             self.launch(&id, context);
         }
         context.spawn(keeper::run(self.site.clone()).into_actor(self));
+        for group in self.site.groups.values() {
+            context.spawn(crate::peers::steward(group.clone(), Worker::of_node(&self.site)).into_actor(self));
+        }
     }
 }
 
@@ -121,6 +130,11 @@ impl Handler<Exited> for Manager {
         }
         if ran_for > LONGEST_RETRY {
             (child.retry_after, child.last_fault) = (Duration::ZERO, None);
+        }
+        // An applier that gets on between giving way to locks is not in an outage.
+        let changes = child.status.get().changes;
+        if std::mem::replace(&mut child.changes, changes) < changes && matches!(id, ActorId::Applier(_)) {
+            child.retry_after = Duration::ZERO;
         }
         match outcome {
             Err(fault) if !child.is_held && fault.is_transient() => {
@@ -214,7 +228,8 @@ impl Handler<Report> for Manager {
     fn handle(&mut self, _: Report, _: &mut Context<Self>) -> Self::Result {
         failpoint("manager.report");
         let actors = self.children.iter().map(|(id, child)| (id.clone(), self.site.complete(id, child.status.get())));
-        MessageResult(NodeStatus { version: env!("CARGO_PKG_VERSION").into(), actors: actors.collect() })
+        let (version, retired) = (env!("CARGO_PKG_VERSION").into(), self.site.retired.all().into_iter().collect());
+        MessageResult(NodeStatus { version, actors: actors.collect(), retired })
     }
 }
 

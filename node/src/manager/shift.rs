@@ -4,12 +4,15 @@ use super::Site;
 use crate::link::Peers;
 use actix::prelude::*;
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::runtime::Handle;
 use tracing::{Instrument, Span};
+use trailgate_config::Route;
 use trailgate_databases::Cancel;
 use trailgate_protocol::fault::Fault;
+use trailgate_protocol::link::RouteRequest;
 use trailgate_protocol::position::{Bookmark, History};
 use trailgate_protocol::status::{ActorId, ActorStatus, State};
 
@@ -68,6 +71,30 @@ pub struct Worker {
 }
 
 impl Worker {
+    /// For work that is no actor's.
+    pub fn of_node(site: &Site) -> Self {
+        let (status, cancel) = Default::default();
+        Self { status, cancel, peers: site.peers.clone(), span: site.span.clone(), runtime: Handle::current() }
+    }
+
+    /// Asks the source's node of `route`, and blocks for its reply.
+    pub fn ask<T: DeserializeOwned>(&self, route: &Route, request: RouteRequest) -> Result<T, Fault> {
+        self.wait(async { self.peers.ask_source(route, request).await?.receiver.reply().await })
+    }
+
+    /// Repeats `attempt` through outages, and reports each as the reason for waiting.
+    pub fn insist<T>(&self, mut attempt: impl FnMut() -> Result<T, Fault>) -> Result<T, Fault> {
+        let started = Instant::now();
+        loop {
+            match attempt() {
+                Err(fault) if fault.is_transient() => self.status.set(State::Waiting, Some(fault)),
+                outcome => return outcome,
+            }
+            self.cancel.pause(pause_after(started));
+            self.cancel.check()?;
+        }
+    }
+
     /// Blocks this thread until `future` is done, or the actor is halted.
     pub fn wait<T>(&self, future: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
         self.runtime.block_on(async {
@@ -80,6 +107,11 @@ impl Worker {
             }
         })
     }
+}
+
+/// What has been awaited for long is asked about less often.
+pub fn pause_after(since: Instant) -> Duration {
+    (since.elapsed() / 10).clamp(Duration::from_millis(50), Duration::from_secs(2))
 }
 
 fn panicked() -> Fault {
@@ -108,8 +140,7 @@ impl Shift {
             ActorId::Collector(route) => tracing::info_span!(parent: &site.span, "collector", route = route.key()),
             ActorId::Applier(route) => tracing::info_span!(parent: &site.span, "applier", route = route.key()),
         };
-        let worker =
-            Worker { status, cancel: Cancel::default(), peers: site.peers.clone(), span, runtime: Handle::current() };
+        let worker = Worker { status, span, ..Worker::of_node(site) };
         Self { worker, id: id.clone(), manager, outcome: Err(panicked()) }
     }
 

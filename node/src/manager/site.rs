@@ -1,18 +1,22 @@
 //! What a node's actors share, and what outlasts their restarts.
 
-use super::DataDir;
+use super::{DataDir, Retired};
 use crate::link::Peers;
 use crate::node::Settings;
+use crate::peers::Group;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use tokio::sync::watch;
 use trailgate_config::{Cluster, Route, TrailLimits};
-use trailgate_databases::{Cancel, Database, Source, SourceScope, Target, TargetScope};
+use trailgate_databases::{Cancel, Captured, Database, Source, SourceScope, Target, TargetScope};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::link::RouteId;
-use trailgate_protocol::position::Position;
+use trailgate_protocol::position::{Checkpoint, Position};
+use trailgate_protocol::record::Path;
 use trailgate_protocol::status::{ActorId, ActorStatus, State};
 use trailgate_trail::Trail;
+
+const SNAPSHOTS_AT_ONCE: usize = 2;
 
 pub type Advise = fn(&Cluster, &ActorId, &Fault) -> Option<String>;
 
@@ -25,6 +29,9 @@ pub struct Site {
     pub databases: BTreeMap<String, Arc<dyn Database>>,
     pub sources: BTreeMap<String, Arc<SourceSite>>,
     pub targets: BTreeMap<RouteId, Arc<TargetSite>>,
+    /// By flow and database.
+    pub groups: BTreeMap<(String, String), Arc<Group>>,
+    pub retired: Retired,
     pub advise: Advise,
     pub span: tracing::Span,
 }
@@ -33,7 +40,12 @@ pub struct Site {
 pub struct SourceSite {
     pub database: Arc<dyn Database>,
     pub scope: SourceScope,
-    pub routes: Vec<String>,
+    routes: Vec<RouteId>,
+    retired: Retired,
+    /// Another route loads it, so it need not exist yet.
+    pub is_loaded: bool,
+    /// A load's snapshot takes a replication slot for a moment, and a server has few.
+    pub snapshots: tokio::sync::Semaphore,
     pub trail: Arc<Trail>,
     pub limits: TrailLimits,
     /// While capture is running: the furthest that the source's log is known to go.
@@ -47,6 +59,10 @@ pub struct TargetSite {
     pub route: Route,
     pub trail: Arc<Trail>,
     pub limits: TrailLimits,
+    /// The capture of the same database, if that may see what this route writes.
+    pub capture: Option<Arc<SourceSite>>,
+    /// Held to create tables that other routes into the database may be about to create too.
+    pub creating: Arc<parking_lot::Mutex<()>>,
     /// How many routes end at this node, and so share its memory.
     pub routes_here: usize,
     /// What the target has committed. `None` until the applier has lined the trail up with that.
@@ -60,7 +76,24 @@ impl SourceSite {
     pub fn scope(cluster: &Cluster, cluster_id: &str, database: &str) -> SourceScope {
         let selections: Vec<_> = cluster.routes_from(database).map(|route| route.selection.clone()).collect();
         let wants = Arc::new(move |table: &_| selections.iter().any(|selection| selection.includes(table)));
-        SourceScope { cluster: cluster_id.into(), database: database.into(), wants }
+        let routes: Vec<Route> = cluster.routes_from(database).cloned().collect();
+        let forwards = Arc::new(move |path: Path<'_>| routes.iter().any(|route| route.may_pass(path.databases())));
+        SourceScope { cluster: cluster_id.into(), database: database.into(), wants, forwards }
+    }
+
+    /// The routes that the trail is kept for.
+    pub fn routes(&self) -> Vec<String> {
+        self.routes.iter().filter(|route| !self.retired.has(&route.to)).map(RouteId::key).collect()
+    }
+
+    /// A place that capture will soon reach, past all that is committed.
+    pub fn now(&self, cancel: &Cancel) -> Result<Checkpoint, Fault> {
+        self.check_capturing()?;
+        let mut source = self.connect(cancel)?;
+        // A table that was created before the call is part of what was committed.
+        source.refresh()?;
+        let history = source.history()?.ok_or_else(|| Fault::transient("capture is being set up"))?;
+        Ok(Checkpoint { history, bookmark: source.now()?.into() })
     }
 
     pub fn connect(&self, cancel: &Cancel) -> Result<Box<dyn Source>, Fault> {
@@ -77,6 +110,26 @@ impl SourceSite {
 }
 
 impl TargetSite {
+    pub fn scope(cluster: &Cluster, cluster_id: &str, route: &Route) -> TargetScope {
+        let captured = || Captured {
+            scope: SourceSite::scope(cluster, cluster_id, &route.id.to),
+            is_forwarded: route.place.is_forwarded,
+        };
+        TargetScope {
+            cluster: cluster_id.into(),
+            route: route.id.key(),
+            source_column: route.source_column.clone(),
+            captured: route.place.is_marked.then(captured),
+            group: route.peering.as_ref().map(|_| route.id.flow.clone()),
+        }
+    }
+
+    /// Gives up the collected trail, so that it is fetched again from wherever the target's checkpoint is.
+    pub fn forget_trail(&self) -> Result<(), Fault> {
+        self.applied.send_replace(None);
+        Ok(self.trail.reset(None)?)
+    }
+
     pub fn connect(&self, cancel: &Cancel) -> Result<Box<dyn Target>, Fault> {
         self.database.target(&self.scope, cancel)
     }
@@ -86,32 +139,70 @@ impl Site {
     pub fn open(settings: Settings) -> Result<Self, Fault> {
         let Settings { cluster, cluster_id, name, data_dir, databases, advise, .. } = settings;
         let data_dir = DataDir::open(&data_dir, &cluster_id, &name)?;
-        let (mut sources, mut targets) = (BTreeMap::new(), BTreeMap::new());
+        let (saved, is_named) =
+            (data_dir.retired()?, |name: &String| cluster.routes.iter().any(|route| route.id.touches(name)));
+        let retired = Retired::new(saved.iter().filter(|name| is_named(name)).cloned().collect());
+        if retired.all() != saved {
+            data_dir.save_retired(&retired.all())?;
+        }
+        let (mut sources, mut targets, mut groups) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+        let routes_here = cluster.routes.iter().filter(|route| route.target_node == name).count();
         for (database_name, database) in &databases {
             let limits = cluster.databases.get(database_name).map(|database| database.trail).unwrap_or_default();
-            let routes: Vec<String> = cluster.routes_from(database_name).map(|route| route.id.key()).collect();
+            let routes: Vec<RouteId> = cluster.routes_from(database_name).map(|route| route.id.clone()).collect();
             if !routes.is_empty() {
-                let trail = Trail::open(&data_dir.trail(database_name))?;
-                let (database, scope) = (database.clone(), SourceSite::scope(&cluster, &cluster_id, database_name));
-                let source = SourceSite { database, scope, routes, trail, limits, log_end: watch::Sender::new(None) };
+                let source = SourceSite {
+                    database: database.clone(),
+                    scope: SourceSite::scope(&cluster, &cluster_id, database_name),
+                    routes,
+                    retired: retired.clone(),
+                    is_loaded: cluster.is_loaded(database_name),
+                    snapshots: tokio::sync::Semaphore::new(SNAPSHOTS_AT_ONCE),
+                    trail: Trail::open(&data_dir.trail(database_name))?,
+                    limits,
+                    log_end: watch::Sender::new(None),
+                };
                 sources.insert(database_name.clone(), Arc::new(source));
             }
-            for route in cluster.routes.iter().filter(|route| route.id.to == *database_name) {
-                let target = TargetSite {
+            let (capture, creating, mut sites) = (sources.get(database_name), Arc::default(), Vec::new());
+            for route in cluster.routes_to(database_name) {
+                sites.push(Arc::new(TargetSite {
                     database: database.clone(),
-                    scope: TargetScope { cluster: cluster_id.clone(), route: route.id.key() },
+                    scope: TargetSite::scope(&cluster, &cluster_id, route),
                     route: route.clone(),
                     trail: Trail::open(&data_dir.trail(&route.id.key()))?,
                     limits,
-                    routes_here: cluster.routes.iter().filter(|route| route.target_node == name).count(),
+                    capture: capture.filter(|_| route.place.is_marked).cloned(),
+                    creating: Arc::clone(&creating),
+                    routes_here,
                     applied: watch::Sender::new(None),
                     is_full: watch::Sender::new(false),
-                };
-                targets.insert(route.id.clone(), Arc::new(target));
+                }));
             }
+            let flows = sites.chunk_by(|a, b| a.route.id.flow == b.route.id.flow);
+            let of_peers = flows.filter_map(|inbound| Group::new(inbound, retired.clone()));
+            groups.extend(of_peers.map(|group| ((group.flow.clone(), database_name.clone()), Arc::new(group))));
+            targets.extend(sites.into_iter().map(|site| (site.route.id.clone(), site)));
         }
         let (peers, span) = (Arc::new(Peers::new(cluster.peers_of(&name))), tracing::info_span!("node", name));
-        Ok(Self { cluster, cluster_id, name, data_dir, peers, databases, sources, targets, advise, span })
+        Ok(Self {
+            cluster,
+            cluster_id,
+            name,
+            data_dir,
+            peers,
+            databases,
+            sources,
+            targets,
+            groups,
+            retired,
+            advise,
+            span,
+        })
+    }
+
+    pub fn group(&self, flow: &str, database: &str) -> Option<Arc<Group>> {
+        self.groups.get(&(flow.into(), database.into())).cloned()
     }
 
     /// Adds to an actor's status what only its trail knows.

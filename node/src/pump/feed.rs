@@ -3,6 +3,7 @@
 use crate::link::{Receiver, Sender, Stream};
 use crate::manager::{SourceSite, Status, blocking};
 use crate::telemetry::of_batch;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
 use tracing::Instrument;
@@ -20,7 +21,7 @@ use trailgate_trail::{Reader, TrailError};
 const WINDOW_BYTES: usize = 16 << 20;
 
 pub(super) async fn run(
-    route: &Route,
+    route: &Arc<Route>,
     site: &SourceSite,
     status: &Status,
     standing: Standing,
@@ -68,7 +69,7 @@ async fn catch_up_with(site: &SourceSite, theirs: &Checkpoint) -> Result<(), Fau
 }
 
 async fn send(
-    route: &Route,
+    route: &Arc<Route>,
     site: &SourceSite,
     status: &Status,
     mut reader: Reader,
@@ -88,7 +89,7 @@ async fn send(
             drop(appended.changed().await);
             continue;
         };
-        let batch = chosen_tables(route, batch).await?;
+        let batch = chosen_changes(route, batch).await?;
         let (header, bytes) = (batch.header(), batch.bytes().len());
         window.send_modify(|window| window.sent(bytes, header.end.clone()));
         sender.data(batch.bytes().clone()).instrument(of_batch(tracing::debug_span!("send", bytes), header.id)).await?;
@@ -98,12 +99,18 @@ async fn send(
 }
 
 /// The trail holds what any route wants. What this one does not must never leave this host.
-async fn chosen_tables(route: &Route, batch: Batch) -> Result<Batch, Fault> {
-    if batch.header().tables.iter().all(|table| route.selection.includes(table)) {
+/// Nor may a change go back to where it has been.
+async fn chosen_changes(route: &Arc<Route>, batch: Batch) -> Result<Batch, Fault> {
+    let header = batch.header();
+    let may_have_paths = header.changes > 0 && !route.place.fed_by.is_empty();
+    if !may_have_paths && header.tables.iter().all(|table| route.selection.includes(table)) {
         return Ok(batch);
     }
-    let selection = route.selection.clone();
-    blocking(move || Ok(batch.retain(|table| selection.includes(table))?)).await
+    let route = route.clone();
+    blocking(
+        move || Ok(batch.retain(|table| route.selection.includes(table), |path| route.may_pass(path.databases()))?),
+    )
+    .await
 }
 
 async fn take_acknowledgements(

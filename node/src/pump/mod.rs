@@ -5,6 +5,7 @@ mod feed;
 use crate::link::Stream;
 use crate::load::LoadServer;
 use crate::manager::{Halt, Shift, SourceSite};
+use crate::peers::{self, Group};
 use actix::prelude::*;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,8 +15,9 @@ use trailgate_protocol::link::RouteRequest;
 use trailgate_protocol::status::State;
 
 pub struct Pump {
-    route: Rc<Route>,
+    route: Arc<Route>,
     site: Arc<SourceSite>,
+    group: Option<Arc<Group>>,
     shift: Shift,
     load: Rc<LoadServer>,
     /// The stream to the collector.
@@ -31,9 +33,9 @@ pub struct Serve {
 }
 
 impl Pump {
-    pub fn new(route: Route, site: Arc<SourceSite>, shift: Shift) -> Self {
-        let load = Rc::new(LoadServer::new(route.clone(), site.clone(), shift.worker.clone()));
-        Self { route: route.into(), site, shift, load, feeding: None }
+    pub fn new(route: Route, site: Arc<SourceSite>, group: Option<Arc<Group>>, shift: Shift) -> Self {
+        let load = Rc::new(LoadServer::new(route.clone(), site.clone(), group.clone(), shift.worker.clone()));
+        Self { route: route.into(), site, group, shift, load, feeding: None }
     }
 }
 
@@ -52,6 +54,7 @@ impl Handler<Serve> for Pump {
         let (route, site, load, worker) =
             (self.route.clone(), self.site.clone(), self.load.clone(), self.shift.worker.clone());
         let (is_feed, span) = (matches!(request, RouteRequest::Follow { .. }), worker.span.clone());
+        let group = self.group.clone();
         let serve = async move {
             let outcome = match request {
                 RouteRequest::Follow { standing, applied } => {
@@ -60,9 +63,10 @@ impl Handler<Serve> for Pump {
                     worker.status.set(State::Waiting, None);
                     outcome
                 }
-                RouteRequest::Catalog { fresh } => load.catalog(fresh, &mut stream).await,
+                RouteRequest::Catalog { start } => load.catalog(start, &mut stream).await,
                 RouteRequest::Snapshot => load.snapshot(&mut stream).await,
                 RouteRequest::Copy { snapshot, table } => load.copy(snapshot, table, &mut stream).await,
+                between_peers => peers::serve(group, &route, worker, between_peers, &mut stream).await,
             };
             if let Err(fault) = outcome {
                 // If this fails, the link is what was lost, and the other end knows.

@@ -74,7 +74,7 @@ fn a_stored_batch_of_format_1_reads_as_it_was_written() {
 
 #[test]
 fn a_filtered_batch_holds_nothing_of_the_other_tables() {
-    let batch = every_kind_of_record().retain(|name| name.name == "wide").unwrap();
+    let batch = every_kind_of_record().retain(|name| name.name == "wide", |_| true).unwrap();
     let contents = Batch::decode(batch.bytes().clone()).unwrap().unpack(&mut Decompressor::default()).unwrap();
     assert_eq!((batch.header().changes, contents.records().count()), (5, 7));
     let (header, payload): (trailgate_protocol::batch::Header, _) =

@@ -1,5 +1,6 @@
 //! The formats and the state machines, in memory.
 
+mod convergence;
 mod custody;
 mod formats;
 mod simulation;

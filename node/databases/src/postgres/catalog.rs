@@ -49,7 +49,7 @@ pub(super) struct Attribute {
 /// A valid index on plain columns, over all rows.
 #[derive(Debug, Deserialize)]
 pub(super) struct Index {
-    name: String,
+    pub name: String,
     pub is_unique: bool,
     is_primary: bool,
     is_identity: bool,
@@ -92,7 +92,7 @@ SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS i
     (SELECT bool_and(has_table_privilege(c.oid, p)) FROM unnest('{SELECT,INSERT,UPDATE,DELETE,TRUNCATE}'::text[]) p) AS is_writable,
     (SELECT rolname FROM pg_roles WHERE oid = c.relowner AND NOT rolsuper) AS owner,
     row_security_active(c.oid) AS hides_rows,
-    EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R'))
+    EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R') AND NOT starts_with(tgname, 'trailgate_'))
         OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled IN ('A', 'R')) AS reacts,
     ARRAY(SELECT k.conrelid::int8 FROM pg_trigger g JOIN pg_constraint k ON k.oid = g.tgconstraint
           WHERE g.tgrelid = c.oid AND k.confrelid = c.oid AND k.conparentid = 0) AS referenced_by,

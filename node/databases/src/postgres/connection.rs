@@ -93,7 +93,7 @@ impl Connection {
         }
     }
 
-    fn collect(&mut self) -> PgResult<(Vec<TextRow>, u64)> {
+    pub fn collect(&mut self) -> PgResult<(Vec<TextRow>, u64)> {
         let (mut rows, mut affected) = (Vec::new(), 0);
         self.drain(|message| {
             match message {

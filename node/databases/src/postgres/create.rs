@@ -1,4 +1,4 @@
-//! Creates a table from another engine's definition.
+//! Creates a table from a definition, where the source's own statements will not do.
 
 use super::types::type_for;
 use super::{DEFAULT_SCHEMA, ENGINE, qualified};
@@ -16,7 +16,7 @@ pub(super) fn schema_for(table: &TableName) -> &str {
 
 pub(super) fn recipe(definition: &Definition) -> Result<Recipe, Fault> {
     let table = &definition.table;
-    if table.engine == ENGINE {
+    if table.engine == ENGINE && !definition.recipe.before_rows.is_empty() {
         return Ok(definition.recipe.clone());
     }
     let mut names = table.columns.iter().map(|column| &column.name).chain([&table.name.name, &table.name.schema]);
@@ -42,9 +42,10 @@ pub(super) fn recipe(definition: &Definition) -> Result<Recipe, Fault> {
             .push(format!("CREATE {unique}INDEX {label}ON {name} ({})", column_names(definition, &index.columns)));
     }
     let exists = format!("SELECT to_regnamespace({}) IS NOT NULL", escape_literal(&schema));
+    let types = definition.recipe.needs.iter().filter(|_| table.engine == ENGINE).cloned();
     Ok(Recipe {
-        needs: vec![Need { exists, create: format!("CREATE SCHEMA {schema}") }],
-        before_rows: vec![format!("CREATE TABLE {name} ({})", column_clauses(definition, type_for)?)],
+        needs: [Need { exists, create: format!("CREATE SCHEMA {schema}") }].into_iter().chain(types).collect(),
+        before_rows: vec![format!("CREATE TABLE {name} ({})", column_clauses(definition, ENGINE, type_for)?)],
         after_rows,
     })
 }

@@ -110,6 +110,7 @@ impl From<PgError> for Fault {
             ("08" | "53" | "57" | "58", _) | (_, "55006" | "25006" | "25P03" | "25P04") => {
                 Fault::transient("PostgreSQL is not available")
             }
+            (_, "23505" | "23P01") => crate::target::clash(&cause),
             ("22" | "23", _) => crate::target::refused_row(&cause),
             _ => definite("PostgreSQL refused a statement", "mend what the cause names"),
         };

@@ -12,8 +12,11 @@ mod endpoint;
 mod error;
 mod handshake;
 mod log;
+mod pairing;
+mod peer;
 mod pgoutput;
 mod recipe;
+mod sequences;
 mod setup;
 mod snapshot;
 mod source;
@@ -25,6 +28,7 @@ mod teardown;
 mod tests;
 mod tls;
 mod types;
+mod version_triggers;
 mod wire;
 mod write;
 
@@ -39,6 +43,8 @@ use trailgate_protocol::schema::TableName;
 const ENGINE: &str = "postgresql";
 const DEFAULT_SCHEMA: &str = "public";
 const OWN_SCHEMA: &str = "trailgate";
+/// In a mark, this says that the writer settles versions itself.
+const PEER_MARK: &str = "peer";
 
 pub(crate) struct Postgres(Arc<Endpoint>);
 
@@ -52,6 +58,14 @@ impl Postgres {
 impl Database for Postgres {
     fn label(&self) -> String {
         self.0.to_string()
+    }
+
+    fn exists(&self) -> bool {
+        true
+    }
+
+    fn create(&self) -> Result<(), Fault> {
+        Ok(())
     }
 
     fn source(&self, scope: &SourceScope, cancel: &Cancel) -> Result<Box<dyn Source>, Fault> {

@@ -5,15 +5,17 @@
 
 use super::copy::put_value;
 use super::error::{PgError, PgResult};
-use super::setup::Setup;
+use super::pairing::Pairing;
+use super::setup::{HAS_SHARED_TABLES, Setup};
 use super::types::Types;
-use super::{ENGINE, Lsn, OWN_SCHEMA, table_name};
+use super::{ENGINE, Lsn, OWN_SCHEMA, PEER_MARK, table_name};
+use crate::source::marked_path;
 use foldhash::HashMap;
 use serde::Deserialize;
 use trailgate_protocol::cutter::Cutter;
 use trailgate_protocol::record::{Action, Path, Record, TableId};
 use trailgate_protocol::row::{Cell, put_row};
-use trailgate_protocol::schema::{Kind, Table};
+use trailgate_protocol::schema::{Kind, Table, TableName};
 
 /// PostgreSQL counts from 2000.
 const EPOCH_UNIX_MICROS: i64 = 946_684_800_000_000;
@@ -77,6 +79,19 @@ struct Captured {
     columns: Vec<Placed>,
     /// For a partition: its root, and how many partitions hold the root's rows.
     partition_of: Option<(u32, usize)>,
+    /// For a table that is shared between peers: each change after this has a version.
+    shared_since: Option<Lsn>,
+}
+
+/// Who wrote the changes that are being read, as the transaction's latest mark has it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Writer {
+    /// The application, or a one-way route.
+    Versioned,
+    /// Another peer's applier, whose changes go on only to one-way targets.
+    Peer,
+    /// An applier whose changes go nowhere from here.
+    Unwanted,
 }
 
 struct Placed {
@@ -89,6 +104,7 @@ struct Placed {
 enum Relation {
     Captured(Captured),
     Notices,
+    Versions,
     Unwanted,
 }
 
@@ -120,6 +136,8 @@ pub(super) struct Decoder<'a> {
     at: Lsn,
     /// Of the latest transaction, on the server's own scale.
     pub commit_micros: i64,
+    writer: Writer,
+    pairing: Pairing,
     /// Kept only for its allocation.
     spare_cells: Vec<Cell<'static>>,
 }
@@ -130,10 +148,15 @@ fn recycle<'b>(mut cells: Vec<Cell<'_>>) -> Vec<Cell<'b>> {
     cells.into_iter().map(|_| Cell::Null).collect()
 }
 
+fn known(relations: &HashMap<u32, Relation>, oid: u32) -> PgResult<&Relation> {
+    relations.get(&oid).ok_or_else(|| PgError::unexpected("a change to a table that it never described"))
+}
+
 impl<'a> Decoder<'a> {
     pub fn new(setup: Setup<'a>) -> Self {
-        let (types, relations, spare_cells) = Default::default();
-        Self { setup, types, relations, in_transaction: false, at: Lsn::default(), commit_micros: 0, spare_cells }
+        let (types, relations, at, pairing, spare_cells) = Default::default();
+        let writer = Writer::Versioned;
+        Self { setup, types, relations, in_transaction: false, at, commit_micros: 0, writer, pairing, spare_cells }
     }
 
     /// The server has sent all that was committed before `lsn`.
@@ -151,34 +174,47 @@ impl<'a> Decoder<'a> {
                 // Just inside the commit record: after every earlier boundary, and before this one's.
                 self.at = Lsn(fields.u64()?.saturating_add(1));
                 (self.commit_micros, self.in_transaction) = (fields.u64()? as i64, true);
-                let unix_micros = self.commit_micros.saturating_add(EPOCH_UNIX_MICROS);
-                Ok(self.at.with_text(|position| cutter.at(position, unix_micros, Path::default()))?)
+                (self.writer, self.pairing) = (Writer::Versioned, Pairing::default());
+                self.stamp(Path::default(), cutter)
             }
             b'C' => {
                 let (_flags, _start, end) = (fields.byte()?, fields.u64()?, Lsn(fields.u64()?));
+                self.pairing.give_up(cutter)?;
                 self.in_transaction = false;
                 Ok(end.with_text(|position| cutter.commit(position))?)
             }
             tag @ (b'I' | b'U' | b'D') => self.change(tag, fields, cutter),
             b'R' => self.relation(fields, cutter),
-            b'T' => self.truncate(fields, cutter),
+            b'T' if self.writer == Writer::Unwanted => Ok(()),
+            b'T' => self.pairing.give_up(cutter).and_then(|()| self.truncate(fields, cutter)),
             // Origins and type names say nothing that is needed, and old servers send stray stream aborts.
             b'O' | b'Y' | b'A' => Ok(()),
             _ => Err(PgError::unexpected("a kind of change that is not known")),
         }
     }
 
-    fn known(&self, oid: u32) -> PgResult<&Relation> {
-        self.relations.get(&oid).ok_or_else(|| PgError::unexpected("a change to a table that it never described"))
+    #[inline]
+    fn stamp(&self, path: Path<'_>, cutter: &mut Cutter) -> PgResult<()> {
+        let unix_micros = self.commit_micros.saturating_add(EPOCH_UNIX_MICROS);
+        Ok(self.at.with_text(|position| cutter.at(position, unix_micros, path))?)
     }
 
     #[inline]
     fn change(&mut self, tag: u8, mut fields: Fields<'_>, cutter: &mut Cutter) -> PgResult<()> {
         let mut cells = recycle(std::mem::take(&mut self.spare_cells));
-        let captured = match self.known(fields.u32()?)? {
-            Relation::Captured(captured) => captured,
+        let captured = match known(&self.relations, fields.u32()?)? {
             Relation::Notices if tag == b'I' => return self.notice(fields, cutter),
-            Relation::Notices | Relation::Unwanted => return Ok(()),
+            Relation::Captured(captured) if self.writer != Writer::Unwanted => captured,
+            Relation::Versions if self.writer == Writer::Versioned && fields.0.first() == Some(&b'N') => {
+                fields.byte().and_then(|_new| fields.tuple(&mut cells))?;
+                self.pairing.version(&cells, cutter)?;
+                self.spare_cells = recycle(cells);
+                return Ok(());
+            }
+            _ => {
+                self.spare_cells = recycle(cells);
+                return Ok(());
+            }
         };
         let (action, images) = match (tag, fields.0.first()) {
             (b'I', _) => (Action::Insert, 1),
@@ -186,6 +222,7 @@ impl<'a> Decoder<'a> {
             (b'U', _) => (Action::UpdateFrom, 2),
             _ => (Action::Delete, 1),
         };
+        let size = fields.0.len();
         let mut put_image = |out: &mut Vec<u8>| -> PgResult<()> {
             // A key-only image shows the other columns as NULL, which they are not.
             let is_key_only = fields.byte()? == b'K';
@@ -202,21 +239,55 @@ impl<'a> Decoder<'a> {
             }
             Ok(())
         };
-        cutter.row(captured.table, action, |out| Ok((0..images).try_for_each(|_| put_row(out, &mut put_image))?))?;
+        let mut put_images = |out: &mut Vec<u8>| (0..images).try_for_each(|_| put_row(out, &mut put_image));
+        if self.writer == Writer::Versioned && captured.shared_since.is_some_and(|since| self.at > since) {
+            let mut rows = Vec::with_capacity(size + 8);
+            put_images(&mut rows)?;
+            self.pairing.change(captured.table, action, rows, cutter)?;
+        } else {
+            self.pairing.give_up(cutter)?;
+            cutter.row(captured.table, action, |out| Ok(put_images(out)?))?;
+        }
         self.spare_cells = recycle(cells);
         Ok(())
     }
 
-    fn notice(&self, mut fields: Fields<'_>, cutter: &mut Cutter) -> PgResult<()> {
+    fn notice(&mut self, mut fields: Fields<'_>, cutter: &mut Cutter) -> PgResult<()> {
         let mut cells = Vec::new();
         fields.byte().and_then(|_new| fields.tuple(&mut cells))?;
         let text =
             |at: usize| if let Some(Cell::Text(text)) = cells.get(at) { str::from_utf8(text).ok() } else { None };
-        if let (true, Some(schema), Some(name)) = (text(0) == Some(self.setup.name), text(1), text(2)) {
-            let table = cutter.describe(Table::named(table_name(schema, name)));
-            cutter.event(&text(3).map_or(Record::TableAdded { table }, |how| Record::TableChanged { table, how }))?;
+        if text(0) != Some(self.setup.name) {
+            return Ok(());
         }
-        Ok(())
+        self.pairing.give_up(cutter)?;
+        match (text(1), text(2), text(3)) {
+            (Some(schema), Some(name), how) => {
+                let table = cutter.describe(Table::named(table_name(schema, name)));
+                Ok(cutter
+                    .event(&how.map_or(Record::TableAdded { table }, |how| Record::TableChanged { table, how }))?)
+            }
+            (None, kind, Some(mark)) => {
+                let mut buffer = Vec::new();
+                let path = marked_path(mark, &mut buffer);
+                self.writer = match (self.setup.scope.forwards)(path) {
+                    false => Writer::Unwanted,
+                    true if kind == Some(PEER_MARK) => Writer::Peer,
+                    true => Writer::Versioned,
+                };
+                self.stamp(path, cutter)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn shared_since(&mut self, table: &TableName) -> PgResult<Option<Lsn>> {
+        if !self.setup.connection.is_true(HAS_SHARED_TABLES, &[])? {
+            return Ok(None);
+        }
+        let sql = "SELECT since FROM trailgate.shared_tables WHERE (cluster, schema_name, table_name) = ($1, $2, $3)";
+        let since = self.setup.connection.value(sql, &[&self.setup.scope.cluster, &table.schema, &table.name])?;
+        since.as_deref().map(Lsn::parse).transpose()
     }
 
     fn relation(&mut self, mut fields: Fields<'_>, cutter: &mut Cutter) -> PgResult<()> {
@@ -233,8 +304,12 @@ impl<'a> Decoder<'a> {
         let name =
             root.as_ref().map_or_else(|| table_name(&schema, &name), |root| table_name(&root.schema, &root.name));
         if name.schema == OWN_SCHEMA || !(self.setup.scope.wants)(&name) {
-            let is_notices = name.schema == OWN_SCHEMA && name.name == "notices";
-            self.relations.insert(oid, if is_notices { Relation::Notices } else { Relation::Unwanted });
+            let relation = match (name.schema.as_str(), name.name.as_str()) {
+                (OWN_SCHEMA, "notices") => Relation::Notices,
+                (OWN_SCHEMA, _) => Relation::Versions,
+                _ => Relation::Unwanted,
+            };
+            self.relations.insert(oid, relation);
             return Ok(());
         }
         let mut columns = Vec::new();
@@ -249,9 +324,10 @@ impl<'a> Decoder<'a> {
         }
         let key = (0..columns.len()).filter(|&index| identity != b'f' && columns[index].0.is_identity).collect();
         let (placed, columns) = columns.into_iter().unzip();
+        let shared_since = self.shared_since(&name)?;
         let table = cutter.describe(Table { name, engine: ENGINE.into(), columns, key });
         let partition_of = root.map(|root| (root.oid, root.leaves));
-        self.relations.insert(oid, Relation::Captured(Captured { table, columns: placed, partition_of }));
+        self.relations.insert(oid, Relation::Captured(Captured { table, columns: placed, partition_of, shared_since }));
         Ok(())
     }
 
@@ -261,7 +337,7 @@ impl<'a> Decoder<'a> {
         let mut spared = std::collections::BTreeMap::new();
         for _ in 0..count {
             let oid = fields.u32()?;
-            if let Relation::Captured(captured) = self.known(oid)? {
+            if let Relation::Captured(captured) = known(&self.relations, oid)? {
                 let (root, leaves) = captured.partition_of.unwrap_or((oid, 1));
                 let (_, left) = spared.entry(root).or_insert((captured.table, leaves));
                 *left = left.saturating_sub(1);

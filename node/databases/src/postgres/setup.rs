@@ -4,7 +4,7 @@
 //! publication comes before the slot, because decoding reads the catalogue of the past. And a history is
 //! recorded only once the slot exists, so a recorded history with no slot always means a lost one.
 
-use super::catalog::{self, Relation};
+use super::catalog::{self, Leaf, Relation};
 use super::connection::Connection;
 use super::error::{PgError, PgResult};
 use super::types::Types;
@@ -12,7 +12,7 @@ use super::{Lsn, qualified};
 use crate::drift::{self, Capturing, Entry, Notice};
 use crate::source::{new_history, set_up_is_gone};
 use crate::sql::join;
-use crate::{Origin, SourceScope};
+use crate::{Origin, SharedTable, SourceScope};
 use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
 use std::collections::BTreeMap;
@@ -50,6 +50,27 @@ const CREATE_TABLES: &[&str] = &[
     "CREATE TABLE IF NOT EXISTS trailgate.notices (capture text NOT NULL, schema_name text, table_name text, change text, \
      id uuid PRIMARY KEY DEFAULT gen_random_uuid())",
 ];
+
+pub(super) const HAS_SHARED_TABLES: &str = "SELECT to_regclass('trailgate.shared_tables') IS NOT NULL";
+
+/// Has the log hold whole old rows, and remembers what to go back to.
+pub(super) fn full_identity_sql(leaf: &Leaf) -> String {
+    let original = match leaf.identity.as_str() {
+        "n" => "'NOTHING'".into(),
+        "i" => format!(
+            "coalesce((SELECT format('USING INDEX %I', relname) FROM pg_index JOIN pg_class ON oid = indexrelid \
+             WHERE indrelid = {} AND indisreplident), 'DEFAULT')",
+            leaf.oid
+        ),
+        _ => "'DEFAULT'".to_owned(),
+    };
+    format!(
+        "INSERT INTO trailgate.replica_identities VALUES ({}, {original}) ON CONFLICT DO NOTHING; \
+         ALTER TABLE {} REPLICA IDENTITY FULL",
+        leaf.oid,
+        qualified(&leaf.schema, &leaf.name)
+    )
+}
 
 pub(super) struct Setup<'a> {
     pub connection: &'a mut Connection,
@@ -101,7 +122,7 @@ impl Setup<'_> {
     /// The tables in the publication, if there is one.
     fn published(&mut self) -> PgResult<Option<BTreeMap<u32, String>>> {
         let sql = "SELECT (SELECT coalesce(json_object_agg(prrelid, prrelid::regclass), '{}') FROM pg_publication_rel \
-                   WHERE prpubid = p.oid AND prrelid IS DISTINCT FROM to_regclass('trailgate.notices')) AS tables \
+                   JOIN pg_class c ON c.oid = prrelid WHERE prpubid = p.oid AND relnamespace IS DISTINCT FROM to_regnamespace('trailgate')) AS tables \
                    FROM pg_publication p WHERE pubname = $1 AND pubinsert AND pubupdate AND pubdelete AND pubtruncate";
         #[derive(Deserialize)]
         struct Found {
@@ -134,16 +155,35 @@ impl Setup<'_> {
         let version = self.connection.version;
         let leaves =
             relations.iter().flat_map(|table| table.leaves.iter().filter(move |leaf| !leaf.logs(table.key(version))));
-        let statements = leaves.map(|leaf| {
-            let original = if leaf.identity == "n" { "NOTHING" } else { "DEFAULT" };
-            format!(
-                "ALTER TABLE {} REPLICA IDENTITY FULL; \
-                 INSERT INTO trailgate.replica_identities VALUES ({}, '{original}') ON CONFLICT DO NOTHING",
-                qualified(&leaf.schema, &leaf.name),
-                leaf.oid
-            )
-        });
-        statements.collect()
+        leaves.map(full_identity_sql).collect()
+    }
+
+    /// Publishes one table within the caller's transaction, which has it locked. The next refresh announces it.
+    pub fn publish(&mut self, relation: &Relation) -> PgResult<()> {
+        let published = self.published()?.ok_or_else(set_up_is_gone)?;
+        let mut statements = self.identity_sql(&[relation]);
+        if !published.contains_key(&relation.oid) {
+            statements.push(format!("ALTER PUBLICATION {} ADD TABLE {}", self.name, relation.only()));
+        }
+        statements.iter().try_for_each(|sql| self.connection.run(sql).map(drop))
+    }
+
+    /// The tables of every flow of peers here.
+    pub fn shared_tables(&mut self) -> PgResult<Vec<SharedTable>> {
+        if !self.connection.is_true(HAS_SHARED_TABLES, &[])? {
+            return Ok(Vec::new());
+        }
+        let sql = "SELECT entry FROM trailgate.shared_tables WHERE cluster = $1";
+        let (rows, _) = self.connection.execute(sql, &[&self.scope.cluster])?;
+        Ok(rows.iter().flatten().flatten().map(|json| SharedTable::from_json(json)).collect::<Result<_, _>>()?)
+    }
+
+    /// Writes into the log that a table is new or, with `how`, that it has changed.
+    pub fn announce(&mut self, table: &TableName, how: &str) -> PgResult<()> {
+        let values = [self.name, &table.schema, &table.name, how];
+        self.connection.execute("INSERT INTO trailgate.notices VALUES ($1, $2, $3, nullif($4, ''))", &values)?;
+        let sql = "DELETE FROM trailgate.notices WHERE (capture, schema_name, table_name) = ($1, $2, $3)";
+        self.connection.execute(sql, &values[..3]).map(drop)
     }
 
     fn publication_sql(&self, relations: &[&Relation], published: &BTreeMap<u32, String>) -> Vec<String> {
@@ -269,7 +309,12 @@ impl Setup<'_> {
         let present = relations
             .iter()
             .map(|table| Ok((table.entry(self.connection, &mut types)?, published.contains_key(&table.oid))));
-        let present: Vec<(Entry, bool)> = present.collect::<PgResult<_>>()?;
+        let mut present: Vec<(Entry, bool)> = present.collect::<PgResult<_>>()?;
+        let shared: BTreeMap<_, _> =
+            self.shared_tables()?.into_iter().map(|table| (table.name.clone(), table)).collect();
+        for (entry, _) in &mut present {
+            entry.marks.extend(shared.get(&entry.table.name).map(SharedTable::mark));
+        }
         let captured = present.iter().filter(|(entry, _)| entry.capturing == Capturing::Yes);
         let captured = captured.map(|(entry, _)| entry.table.name.clone()).collect();
         for drift in drift::compare(recorded.collect::<Result<_, _>>()?, present, &*self.scope.wants) {
@@ -287,9 +332,7 @@ impl Setup<'_> {
             run("INSERT INTO trailgate.captured_tables VALUES ($1, $2, $3, $4)", Some(&entry.to_json()))?;
         }
         for notice in &drift.notices {
-            let change = if let Notice::Changed(how) = notice { how.as_str() } else { "" };
-            run("INSERT INTO trailgate.notices VALUES ($1, $2, $3, nullif($4, ''))", Some(change))?;
-            run("DELETE FROM trailgate.notices WHERE (capture, schema_name, table_name) = ($1, $2, $3)", None)?;
+            self.announce(&drift.name, if let Notice::Changed(how) = notice { how } else { "" })?;
         }
         Ok(())
     }

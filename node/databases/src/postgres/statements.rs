@@ -3,8 +3,10 @@
 use super::catalog::Relation;
 use super::qualified;
 use super::types::TypeInfo;
+use crate::KEPT_VALUE_BYTES;
 use crate::binding::Binding;
 use crate::sql::{join, quote};
+use crate::versions::key_columns;
 use std::borrow::Cow;
 use std::sync::Arc;
 use trailgate_protocol::fault::Fault;
@@ -26,6 +28,8 @@ pub(super) struct BoundTable {
     pub identifying: Vec<usize>,
     /// With no key: the columns of an index that narrows the search for a row.
     pub narrowing: Vec<usize>,
+    /// The clause that picks the route's rows, where others have rows too.
+    pub own_rows: String,
 }
 
 /// Which of an update's two images a parameter is taken from.
@@ -47,7 +51,7 @@ pub(super) struct Builder<'t> {
 }
 
 impl BoundTable {
-    pub fn new(binding: Binding<Writing>, relation: Relation) -> Self {
+    pub fn new(binding: Binding<Writing>, relation: Relation, own_rows: String) -> Self {
         let comparable = |name: &String| {
             let at = binding.columns.iter().position(|target| target.column.name == *name && !target.generated)?;
             (!matches!(binding.columns[at].column.kind, Kind::Opaque | Kind::Json)).then_some(at)
@@ -58,7 +62,7 @@ impl BoundTable {
             .filter_map(|index| Some((index, index.columns.iter().map(comparable).collect::<Option<_>>()?)));
         let narrowing =
             indexes.min_by_key(|(index, _)| !index.is_unique).map(|(_, columns)| columns).unwrap_or_default();
-        Self { identifying: binding.identifying(), narrowing, binding, relation }
+        Self { identifying: binding.identifying(), narrowing, own_rows, binding, relation }
     }
 
     pub fn is_keyless(&self) -> bool {
@@ -130,28 +134,43 @@ impl Builder<'_> {
 
     /// Unnested in the select list, the arrays are streamed instead of being stored first.
     fn arrays(&self) -> String {
+        self.arrays_with("")
+    }
+
+    /// With each row's place among the `count`, as `nth`.
+    fn numbered_arrays(&self, count: usize) -> String {
+        self.arrays_with(&format!(", generate_series(1, {count}) AS nth"))
+    }
+
+    fn arrays_with(&self, more: &str) -> String {
         let columns = join(self.inputs.iter().zip(1..), ", ", |((_, column), number)| {
             format!("unnest(${number}::{}[]) AS c{number}", if self.table.is_bytes(*column) { "bytea" } else { "text" })
         });
-        format!("(SELECT {columns}) u")
+        format!("(SELECT {columns}{more}) u")
     }
 
     fn equal(&mut self, image: Image, columns: &[usize]) -> String {
-        join(columns, " AND ", |&column| {
-            let (input, info) = (self.input(image, column), self.type_of(column));
-            let undomained = if info.is_domain { format!("::{}", info.base) } else { String::new() };
-            format!("t.{}{undomained} {} {input}", self.table.name(column), info.equals)
-        })
+        join(columns, " AND ", |&column| self.holds(&format!("t.{}", self.table.name(column)), image, column))
+    }
+
+    /// Whether `stored`, which has the type of `column`, equals that input.
+    fn holds(&mut self, stored: &str, image: Image, column: usize) -> String {
+        let (input, info) = (self.input(image, column), self.type_of(column));
+        let undomained = if info.is_domain { format!("::{}", info.base) } else { String::new() };
+        format!("{stored}{undomained} {} {input}", info.equals)
     }
 
     /// A keyless row's text, on the target and from the inputs. Text tells apart what `=` may not, such
     /// as 1.0 and 1.00, and exists for types that have no `=`.
     fn whole_rows(&mut self, image: Image) -> (String, String) {
+        self.as_text(image, &self.table.identifying)
+    }
+
+    fn as_text(&mut self, image: Image, columns: &[usize]) -> (String, String) {
         let table = self.table;
-        let stored = join(&table.identifying, ", ", |&column| format!("t.{}", table.name(column)));
-        let given = join(&table.identifying, ", ", |&column| {
-            format!("{}::{}", self.input(image, column), self.type_of(column).native)
-        });
+        let stored = join(columns, ", ", |&column| format!("t.{}", table.name(column)));
+        let given =
+            join(columns, ", ", |&column| format!("{}::{}", self.input(image, column), self.type_of(column).native));
         (format!("ROW({stored})::text"), format!("ROW({given})::text"))
     }
 
@@ -236,5 +255,59 @@ impl Builder<'_> {
             self.arrays()
         );
         (sql, self.inputs)
+    }
+}
+
+/// The statements by which a peer looks at a set of keys. `versions` is the table's version table.
+impl Builder<'_> {
+    pub fn lock_rows(mut self) -> (String, Inputs) {
+        let (name, condition) = (self.table.relation.only(), self.finds_row(Image::New, false));
+        let locked = format!("SELECT FROM {name} t, {} WHERE {condition} FOR NO KEY UPDATE OF t", self.arrays());
+        (format!("SELECT FROM ({locked}) locked OFFSET {}", i64::MAX), self.inputs)
+    }
+
+    /// A key with no entry gets one with no version. The update changes nothing, but locks an entry that is there.
+    pub fn lock_versions(mut self, versions: &str) -> (String, Inputs) {
+        let key = self.table.binding.version_key();
+        let (values, columns) = (join(&key, ", ", |&column| self.input(Image::New, column)), key_columns(key.len()));
+        let sql = format!(
+            "INSERT INTO {versions} (micros, writes, {columns}) SELECT DISTINCT 0, 0, {values} FROM {} \
+             ON CONFLICT ({columns}) DO UPDATE SET writes = 0 WHERE false",
+            self.arrays()
+        );
+        (sql, self.inputs)
+    }
+
+    pub fn look_up(mut self, versions: &str, delta: &[usize], count: usize) -> (String, Inputs) {
+        let (table, key) = (self.table, self.table.binding.version_key());
+        let (finds_row, exists) = (self.finds_row(Image::New, false), format!("t.{} IS NOT NULL", table.name(key[0])));
+        let finds_version = join(key.iter().enumerate(), " AND ", |(nth, &column)| {
+            self.holds(&format!("v.k{nth}"), Image::New, column)
+        });
+        let has_one_spelling =
+            |column: &usize| matches!(table.binding.columns[*column].column.kind, Kind::Integer { .. } | Kind::Uuid);
+        let (stored, given) = self.whole_rows(Image::New);
+        let is_alike = if key.iter().all(has_one_spelling) { "true".into() } else { format!("{stored} = {given}") };
+        let totals: String = delta.iter().map(|&column| format!(", t.{}", table.name(column))).collect();
+        let sql = format!(
+            "SELECT u.nth, CASE WHEN {exists} THEN {is_alike} END, \
+             CASE WHEN v.micros > 0 THEN concat(v.rank, ' ', v.micros, ' ', v.origin, ' ', v.seen, ' ') END, \
+             CASE WHEN {exists} THEN concat_ws(',', NULL{totals}) ELSE v.totals END, v.writes, v.ctid \
+             FROM {} LEFT JOIN {} t ON {finds_row} LEFT JOIN {versions} v ON {finds_version}",
+            self.numbered_arrays(count),
+            table.relation.only()
+        );
+        (sql, self.inputs)
+    }
+
+    pub fn local_rows(mut self, ignored: &[usize], count: usize) -> (String, Inputs) {
+        let (table, condition) = (self.table, self.finds_row(Image::New, false));
+        let compared: Vec<usize> = table.binding.written().filter(|column| !ignored.contains(column)).collect();
+        let (stored, given) = self.as_text(Image::New, if ignored.is_empty() { &table.identifying } else { &compared });
+        let values = join(0..table.binding.columns.len(), ", ", |column| {
+            format!("left(t.{}::text, {})", table.name(column), KEPT_VALUE_BYTES + 1)
+        });
+        let (arrays, name) = (self.numbered_arrays(count), table.relation.only());
+        (format!("SELECT u.nth, {stored} = {given}, {values} FROM {arrays} JOIN {name} t ON {condition}"), self.inputs)
     }
 }

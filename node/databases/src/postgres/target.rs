@@ -5,15 +5,17 @@ use super::connection::{Connection, Purpose};
 use super::create::{self, schema_for};
 use super::endpoint::Endpoint;
 use super::error::PgResult;
-use super::setup::CREATE_SCHEMA;
+use super::setup::{CREATE_SCHEMA, Setup};
 use super::statements::{BoundTable, Writing};
 use super::types::Types;
-use super::write::{Pipeline, Prepared};
-use super::{ENGINE, OWN_SCHEMA, qualified};
+use super::version_triggers::PEER_SETTING;
+use super::write::{Pipeline, Prepared, emptying};
+use super::{ENGINE, OWN_SCHEMA, PEER_MARK, capture_name, qualified};
 use crate::binding::{Binding, TargetColumn, find_name};
 use crate::ledger::{self, LedgerSql, TextRow};
 use crate::sql::quote;
 use crate::{Cancel, Findings, Presence, Target, TargetScope, WriteFault};
+use postgres_protocol::escape::escape_literal;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use trailgate_protocol::fault::Fault;
@@ -31,13 +33,15 @@ const REPLAN_EVERY: Duration = Duration::from_secs(5);
 const MAX_PREPARED: usize = 2000;
 
 pub(super) struct PostgresTarget {
-    connection: Connection,
-    scope: TargetScope,
+    pub connection: Connection,
+    pub scope: TargetScope,
     is_replica: bool,
-    types: Types,
-    tables: Vec<BoundTable>,
-    prepared: Prepared,
+    pub types: Types,
+    pub tables: Vec<BoundTable>,
+    pub prepared: Prepared,
     planned_at: Instant,
+    /// The open transaction's latest mark.
+    path: String,
 }
 
 impl PostgresTarget {
@@ -50,11 +54,38 @@ impl PostgresTarget {
             Err(error) if error.has_code("42501") => false,
             outcome => outcome.map(|_| true)?,
         };
-        let (types, tables, prepared) = Default::default();
-        Ok(Self { connection, scope: scope.clone(), is_replica, types, tables, prepared, planned_at: Instant::now() })
+        let (types, tables, prepared, path) = Default::default();
+        let mut target = Self {
+            connection,
+            scope: scope.clone(),
+            is_replica,
+            types,
+            tables,
+            prepared,
+            planned_at: Instant::now(),
+            path,
+        };
+        if scope.group.is_some() {
+            target.connection.run(&format!("SET {PEER_SETTING} = '{}'", target.capture_name()?))?;
+        }
+        Ok(target)
     }
 
-    fn find(&mut self, name: &TableName) -> PgResult<Option<(Relation, Vec<TargetColumn<Writing>>)>> {
+    pub fn capture_name(&self) -> Result<String, Fault> {
+        self.scope.capture().map(|capture| capture_name(&capture.cluster, &capture.database))
+    }
+
+    /// Works on the set-up of this database's capture, within the open transaction.
+    pub fn with_capture(&mut self, work: impl FnOnce(&mut Setup<'_>) -> PgResult<()>) -> Result<(), Fault> {
+        let name = self.capture_name()?;
+        Ok(work(&mut Setup { connection: &mut self.connection, scope: self.scope.capture()?, name: &name })?)
+    }
+
+    fn own_rows(&self, relation: &Relation) -> String {
+        self.scope.own_rows(&relation.columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>())
+    }
+
+    pub fn find(&mut self, name: &TableName) -> PgResult<Option<(Relation, Vec<TargetColumn<Writing>>)>> {
         let sql = "SELECT c.oid::int8, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace \
                    WHERE nspname = $1 AND relkind IN ('r', 'p') AND (relname = $2 OR ($3 AND lower(relname) = lower($2)))";
         // Between PostgreSQL databases, names that differ in case are different tables.
@@ -79,10 +110,6 @@ impl PostgresTarget {
     fn role(&self) -> String {
         quote(&self.connection.wire.endpoint.user)
     }
-
-    fn ledger_sql(&self) -> Vec<String> {
-        [CREATE_SCHEMA.into()].into_iter().chain(ledger::create_statements(self)).collect()
-    }
 }
 
 impl LedgerSql for PostgresTarget {
@@ -94,8 +121,8 @@ impl LedgerSql for PostgresTarget {
         format!("{OWN_SCHEMA}.{name}")
     }
 
-    fn has_ledger(&mut self) -> Result<bool, Fault> {
-        Ok(self.connection.is_true("SELECT to_regclass('trailgate.loaded_tables') IS NOT NULL", &[])?)
+    fn has_own_table(&mut self, name: &str) -> Result<bool, Fault> {
+        Ok(self.connection.is_true("SELECT to_regclass($1) IS NOT NULL", &[&self.own_table(name)])?)
     }
 
     fn select(&mut self, sql: &str, parameters: &[&str]) -> Result<Vec<TextRow>, Fault> {
@@ -119,7 +146,8 @@ impl Target for PostgresTarget {
         if self.connection.is_true("SELECT pg_is_in_recovery()", &[])? {
             findings.problems.push(Fault::transient("the target is a standby").remedy("point the URL at the primary"));
         }
-        if !self.has_ledger()? {
+        findings.sql = ledger::missing_tables(self)?;
+        if !findings.sql.is_empty() {
             let may_create = "SELECT coalesce(has_schema_privilege(to_regnamespace('trailgate'), 'CREATE'), \
                               has_database_privilege(current_database(), 'CREATE'))";
             if !self.connection.is_true(may_create, &[])? {
@@ -129,7 +157,7 @@ impl Target for PostgresTarget {
                 );
                 findings.problems.push(Fault::definite("the role may not create the schema trailgate").remedy(remedy));
             }
-            findings.sql = self.ledger_sql();
+            findings.sql.insert(0, CREATE_SCHEMA.into());
         }
         Ok(findings)
     }
@@ -175,8 +203,10 @@ impl Target for PostgresTarget {
             let remedy = format!("run GRANT ALL ON {} TO {}", qualified(&relation.schema, &relation.name), self.role());
             return lacks("the role may not write to a table on the target", remedy);
         }
-        Binding::check(definition, ENGINE, &columns)?;
-        let has_rows = self.connection.is_true(&format!("SELECT EXISTS (SELECT FROM {})", relation.only()), &[])?;
+        let binding = Binding::check(definition, ENGINE, &columns)?;
+        self.scope.group.iter().try_for_each(|_| binding.check_for_peer())?;
+        let has_rows = format!("SELECT EXISTS (SELECT FROM {}{})", relation.only(), self.own_rows(&relation));
+        let has_rows = self.connection.is_true(&has_rows, &[])?;
         Ok(Presence::Present { has_rows })
     }
 
@@ -203,6 +233,7 @@ impl Target for PostgresTarget {
     }
 
     fn begin(&mut self) -> Result<(), Fault> {
+        self.path.clear();
         let is_stale = self.planned_at.elapsed() > REPLAN_EVERY || self.prepared.len() > MAX_PREPARED;
         if is_stale {
             self.prepared.forget();
@@ -222,6 +253,36 @@ impl Target for PostgresTarget {
         Ok(self.connection.run("ROLLBACK; DEALLOCATE ALL").map(drop)?)
     }
 
+    fn mark(&mut self, path: &[&str]) -> Result<(), Fault> {
+        let path = path.join(",");
+        if self.scope.captured.is_none() || path == self.path {
+            return Ok(());
+        }
+        let kind = if self.scope.group.is_some() { PEER_MARK } else { "" };
+        let (capture, id) = (self.capture_name()?, format!("{:032x}", fastrand::u128(..)));
+        self.connection.run(&format!(
+            "INSERT INTO trailgate.notices VALUES ('{capture}', NULL, '{kind}', {}, '{id}'); \
+             DELETE FROM trailgate.notices WHERE id = '{id}'",
+            escape_literal(&path)
+        ))?;
+        self.path = path;
+        Ok(())
+    }
+
+    fn capture_created(&mut self, table: &TableName) -> Result<(), Fault> {
+        let Some((relation, _)) = self.find(table)? else { return Ok(()) };
+        let is_wanted = self.scope.capture().is_ok_and(|capture| (capture.wants)(&relation.table_name()));
+        if !is_wanted || relation.refusal(&self.connection).is_some() {
+            return Ok(());
+        }
+        self.with_capture(|setup| setup.publish(&relation))
+    }
+
+    fn empty(&mut self, table: &TableName) -> Result<(), Fault> {
+        let Some((relation, _)) = self.find(table)? else { return Ok(()) };
+        self.build(&emptying(&[(&relation, &self.own_rows(&relation))]))
+    }
+
     fn build(&mut self, statements: &[String]) -> Result<(), Fault> {
         Ok(statements.iter().try_for_each(|sql| self.connection.execute(sql, &[]).map(drop))?)
     }
@@ -229,8 +290,10 @@ impl Target for PostgresTarget {
     fn bind(&mut self, table: &Table) -> Result<(Slot, Folding), Fault> {
         let (relation, columns) = self.find(&table.name)?.ok_or_else(|| crate::target::table_is_gone(table))?;
         let binding = Binding::new(table, ENGINE, &columns)?;
-        let folding = if relation.reacts { Folding::Never } else { binding.folding() };
-        self.tables.push(BoundTable::new(binding, relation));
+        self.scope.group.iter().try_for_each(|_| binding.check_for_peer())?;
+        let (folding, own_rows) =
+            (if relation.reacts { Folding::Never } else { binding.folding() }, self.own_rows(&relation));
+        self.tables.push(BoundTable::new(binding, relation, own_rows));
         Ok((Slot(self.tables.len() - 1), folding))
     }
 

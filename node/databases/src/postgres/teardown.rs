@@ -15,13 +15,17 @@ WITH unpublished AS (
         (SELECT c.oid FROM pg_publication_tables JOIN pg_namespace n ON nspname = schemaname
          JOIN pg_class c ON (relname, relnamespace) = (tablename, n.oid))
     RETURNING *)
-SELECT format('ALTER TABLE %s REPLICA IDENTITY %s', oid::regclass, CASE original WHEN 'NOTHING' THEN original ELSE 'DEFAULT' END)
+SELECT format('ALTER TABLE %s REPLICA IDENTITY %s', oid::regclass, CASE WHEN original = 'NOTHING' OR EXISTS (
+    SELECT FROM pg_index JOIN pg_class x ON x.oid = indexrelid WHERE indrelid = table_oid AND original = format('USING INDEX %I', x.relname))
+    THEN original ELSE 'DEFAULT' END)
 FROM unpublished JOIN pg_class ON oid = table_oid WHERE relreplident = 'f'";
+
+const PEER_TABLES: [&str; 4] = ["peers", "shared_tables", "conflicts", "conflict_totals"];
 
 pub(super) fn run(endpoint: &Arc<Endpoint>, cluster: &str, database: &str) -> PgResult<bool> {
     let mut connection = Connection::open(endpoint, Purpose::Queries, &Cancel::default())?;
     let name = capture_name(cluster, database);
-    let scope = SourceScope { cluster: cluster.into(), database: database.into(), wants: Arc::new(|_| false) };
+    let scope = SourceScope::of_no_tables(cluster, database);
     Setup { connection: &mut connection, scope: &scope, name: &name }.drop_slot()?;
     connection.run("SET lock_timeout = '1500ms'")?;
     connection.exclusively(|connection| {
@@ -30,6 +34,20 @@ pub(super) fn run(endpoint: &Arc<Endpoint>, cluster: &str, database: &str) -> Pg
         };
         let mut found = 0;
         connection.run(&format!("DROP PUBLICATION IF EXISTS {name}"))?;
+        if has(connection, "peers")? {
+            let shared = Setup { connection, scope: &scope, name: &name }.shared_tables()?;
+            shared.iter().try_for_each(|table| super::version_triggers::remove(connection, table))?;
+            for table in PEER_TABLES {
+                found +=
+                    connection.execute(&format!("DELETE FROM trailgate.{table} WHERE cluster = $1"), &[cluster])?.1;
+            }
+            if !connection.is_true("SELECT EXISTS (SELECT FROM trailgate.peers)", &[])? {
+                connection.run(&format!(
+                    "DROP TABLE IF EXISTS trailgate.sequences, trailgate.{}",
+                    PEER_TABLES.join(", trailgate.")
+                ))?;
+            }
+        }
         if has(connection, "captures")? {
             for sql in connection.run(RESTORE_IDENTITIES)?.iter().flatten().flatten() {
                 connection.run(sql)?;

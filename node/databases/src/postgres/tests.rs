@@ -59,7 +59,7 @@ fn damaged_pgoutput_never_panics_and_never_makes_an_unreadable_batch() {
     let server = std::env::var("TRAILGATE_TEST_POSTGRES_URL").expect("run the tests with `cargo xtask test`");
     let endpoint = Arc::new(Endpoint::parse(server.trim_start_matches("postgres:"), "/".as_ref()).unwrap());
     let mut connection = Connection::open(&endpoint, Purpose::Queries, &Cancel::default()).unwrap();
-    let scope = SourceScope { cluster: "c".into(), database: "d".into(), wants: Arc::new(|_| true) };
+    let scope = SourceScope { wants: Arc::new(|_| true), ..SourceScope::of_no_tables("c", "d") };
     connection.run("CREATE SCHEMA IF NOT EXISTS trailgate; CREATE TABLE IF NOT EXISTS trailgate.partitions (capture text, leaf oid, root oid, left_at pg_lsn)").unwrap();
 
     let row = [b"\0\x02", &text_field("1")[..], &text_field("\\x00")].concat();

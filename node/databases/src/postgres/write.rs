@@ -1,10 +1,12 @@
 //! Sends steps down one pipeline, and checks each statement's count of rows.
 
+use super::catalog::Relation;
 use super::connection::{Connection, Parameter, affected_rows};
 use super::copy::write_field;
 use super::error::{PgError, PgResult};
 use super::statements::{BoundTable, Image, Inputs};
 use crate::WriteFault;
+use crate::ledger::TextRow;
 use crate::sql::join;
 use crate::target::{about, unbound_slot, wrong_count};
 use bytes::BufMut;
@@ -89,6 +91,14 @@ impl<'a> Pipeline<'a> {
         self.finish(queued).map_err(|failure| failure.fault)
     }
 
+    /// Runs set-wise statements over `rows`, and returns all the rows that they give.
+    pub fn select(mut self, slot: Slot, statements: Vec<(String, Inputs)>, rows: &[Row<'a>]) -> PgResult<Vec<TextRow>> {
+        let table = self.table(slot)?;
+        statements.into_iter().try_for_each(|statement| self.send_set(table, statement, rows.iter().copied()))?;
+        frontend::sync(&mut self.connection.output);
+        Ok(self.connection.collect()?.0)
+    }
+
     /// A statement that was already on its way may have failed first, and then that is the one to report.
     fn finish(mut self, queued: PgResult<()>) -> Result<(), WriteFault> {
         let outcome = match queued {
@@ -157,13 +167,24 @@ impl<'a> Pipeline<'a> {
         Ok(())
     }
 
-    /// Sends each column as one binary array. The statement is planned anew, for the table's present size.
     fn queue_set(
         &mut self,
         table: &'a BoundTable,
-        (sql, inputs): (String, Inputs),
+        statement: (String, Inputs),
         rows: impl ExactSizeIterator<Item = &'a RowBuf<'a>>,
         is_counted: bool,
+    ) -> PgResult<()> {
+        let count = rows.len();
+        self.send_set(table, statement, rows.map(RowBuf::row))?;
+        self.expect(table, is_counted.then_some(count as u64), None)
+    }
+
+    /// Sends each column as one binary array. The statement is planned anew, for the table's present size.
+    fn send_set(
+        &mut self,
+        table: &BoundTable,
+        (sql, inputs): (String, Inputs),
+        rows: impl ExactSizeIterator<Item = Row<'a>>,
     ) -> PgResult<()> {
         let count = rows.len();
         let header = |(_, column): &(Image, usize)| {
@@ -173,7 +194,7 @@ impl<'a> Pipeline<'a> {
         };
         let mut arrays: Vec<Vec<u8>> = inputs.iter().map(header).collect();
         for row in rows {
-            load(&mut self.new, row.row());
+            load(&mut self.new, row);
             for (array, &(_, column)) in arrays.iter_mut().zip(&inputs) {
                 let value = table.encode(column, self.new[column]).map_err(|fault| name_row(fault, table, row))?;
                 array.put_i32(value.as_ref().map_or(-1, |value| value.len() as i32));
@@ -183,9 +204,7 @@ impl<'a> Pipeline<'a> {
         let parameters: Vec<_> =
             arrays.into_iter().map(|array| Parameter { is_binary: true, value: Some(array) }).collect();
         frontend::parse("", &sql, None, &mut self.connection.output)?;
-        self.connection.queue("", &parameters)?;
-        drop(parameters);
-        self.expect(table, is_counted.then_some(count as u64), None)
+        self.connection.queue("", &parameters)
     }
 
     fn queue_copy(&mut self, table: &'a BoundTable, rows: &'a [RowBuf<'a>]) -> PgResult<()> {
@@ -204,7 +223,7 @@ impl<'a> Pipeline<'a> {
                 // The caller rolls back what was sent so far.
                 frontend::copy_done(&mut self.connection.output);
                 self.expect(table, None, None)?;
-                return Err(name_row(fault, table, row).into());
+                return Err(name_row(fault, table, row.row()).into());
             }
             lines.pop();
             lines.push(b'\n');
@@ -269,14 +288,10 @@ impl<'a> Pipeline<'a> {
         self.expect(table, Some(1), Some((change, statement)))
     }
 
-    /// TRUNCATE is refused while a table that is not emptied has a foreign key to one that is.
     fn queue_truncate(&mut self, slots: &[Slot]) -> PgResult<()> {
         let tables = slots.iter().map(|slot| self.table(*slot)).collect::<PgResult<Vec<_>>>()?;
-        let is_emptied = |oid: &u32| tables.iter().any(|table| table.relation.oid == *oid);
-        let statements = match tables.iter().all(|table| table.relation.referenced_by.iter().all(is_emptied)) {
-            true => vec![format!("TRUNCATE {}", join(&tables, ", ", |table| table.relation.only()))],
-            false => tables.iter().map(|table| format!("DELETE FROM {}", table.relation.only())).collect(),
-        };
+        let statements =
+            emptying(&tables.iter().map(|table| (&table.relation, table.own_rows.as_str())).collect::<Vec<_>>());
         for (sql, table) in statements.iter().zip(tables) {
             frontend::parse("", sql, None, &mut self.connection.output)?;
             self.connection.queue::<&[u8]>("", &[])?;
@@ -328,8 +343,18 @@ impl<'a> Pipeline<'a> {
     }
 }
 
-fn name_row(fault: Fault, table: &BoundTable, row: &RowBuf<'_>) -> Fault {
-    about(fault, &table.binding.table, Some(SetAction::Insert.on(row.row())))
+/// Each table comes with the clause that picks the route's rows. TRUNCATE is refused while a table that
+/// is not emptied has a foreign key to one that is.
+pub(super) fn emptying(tables: &[(&Relation, &str)]) -> Vec<String> {
+    let is_emptied = |oid: &u32| tables.iter().any(|(table, _)| table.oid == *oid);
+    match tables.iter().all(|(table, own_rows)| own_rows.is_empty() && table.referenced_by.iter().all(is_emptied)) {
+        true => vec![format!("TRUNCATE {}", join(tables, ", ", |(table, _)| table.only()))],
+        false => tables.iter().map(|(table, own_rows)| format!("DELETE FROM {}{own_rows}", table.only())).collect(),
+    }
+}
+
+fn name_row(fault: Fault, table: &BoundTable, row: Row<'_>) -> Fault {
+    about(fault, &table.binding.table, Some(SetAction::Insert.on(row)))
 }
 
 /// The server names a parameter that it cannot read by number, which gives the column.

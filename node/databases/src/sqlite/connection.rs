@@ -1,6 +1,6 @@
 //! Opening a file, and the one place that decides whether a SQLite error is an outage or a fault.
 
-use rusqlite::{Connection, ErrorCode, OpenFlags, Params, Row};
+use rusqlite::{Connection, ErrorCode, OpenFlags, Params, Row, ffi};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -23,6 +23,8 @@ impl From<rusqlite::Error> for SqliteError {
     fn from(error: rusqlite::Error) -> Self {
         use ErrorCode::*;
         let definite = |what: &str, remedy: &str| Fault::definite(what).remedy(remedy);
+        let clashes = [ffi::SQLITE_CONSTRAINT_PRIMARYKEY, ffi::SQLITE_CONSTRAINT_UNIQUE, ffi::SQLITE_CONSTRAINT_ROWID];
+        let is_clash = error.sqlite_error().is_some_and(|error| clashes.contains(&error.extended_code.get()));
         let fault = match error.sqlite_error_code() {
             Some(DatabaseBusy | DatabaseLocked | FileLockingProtocolFailed | SchemaChanged) => {
                 Fault::transient("another program has the SQLite file locked")
@@ -35,6 +37,7 @@ impl From<rusqlite::Error> for SqliteError {
             Some(NotADatabase | DatabaseCorrupt) => {
                 definite("the file is not a sound SQLite database", "check the URL's path")
             }
+            Some(ConstraintViolation) if is_clash => crate::target::clash(&error),
             Some(ConstraintViolation | TypeMismatch | TooBig) => crate::target::refused_row(&error),
             _ => definite("SQLite refused a statement", "mend what the cause names"),
         };

@@ -1,4 +1,4 @@
-//! Creates a table from another engine's definition.
+//! Creates a table from a definition, where the source's own statements will not do.
 
 use super::ENGINE;
 use super::types::type_for;
@@ -17,16 +17,23 @@ pub(super) fn name_for(table: &TableName) -> String {
 
 pub(super) fn recipe(definition: &Definition) -> Result<Recipe, Fault> {
     let table = &definition.table;
-    if table.engine == ENGINE {
+    if table.engine == ENGINE && !definition.recipe.before_rows.is_empty() {
         return Ok(definition.recipe.clone());
     }
-    let (name, mut clauses) = (quote(&name_for(&table.name)), column_clauses(definition, type_for)?);
+    let (name, mut clauses) = (quote(&name_for(&table.name)), column_clauses(definition, ENGINE, type_for)?);
     if !definition.primary_key.is_empty() {
         clauses += &format!(", PRIMARY KEY ({})", column_names(definition, &definition.primary_key));
     }
     let indexes = definition.indexes.iter().map(|index| {
-        let (unique, label) = (if index.unique { "UNIQUE " } else { "" }, quote(&in_file(&table.name, &index.name)));
-        format!("CREATE {unique}INDEX {label} ON {name} ({})", column_names(definition, &index.columns))
+        let columns = column_names(definition, &index.columns);
+        // An index that a constraint implied has no name.
+        let label = if index.name.is_empty() {
+            format!("{} {columns}", table.name.name).replace('"', "")
+        } else {
+            index.name.clone()
+        };
+        let (unique, label) = (if index.unique { "UNIQUE " } else { "" }, quote(&in_file(&table.name, &label)));
+        format!("CREATE {unique}INDEX {label} ON {name} ({columns})")
     });
     Ok(Recipe {
         needs: Vec::new(),

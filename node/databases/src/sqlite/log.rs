@@ -4,16 +4,18 @@
 //! all that one snapshot finds new becomes one transaction of the trail.
 
 use super::connection::{SqliteError, SqliteResult};
-use super::setup::Setup;
+use super::setup::{Setup, has_versions};
 use super::types::cell;
 use super::{change_id, position, with_position};
+use crate::source::marked_path;
 use crate::{Cancel, LogSink};
 use foldhash::HashMap;
 use rusqlite::Row;
 use std::time::{Duration, Instant};
 use trailgate_protocol::cutter::Cutter;
 use trailgate_protocol::fault::Fault;
-use trailgate_protocol::record::{Action, Path, Record, TableId};
+use trailgate_protocol::peers::UNVERSIONED;
+use trailgate_protocol::record::{Action, Record, TableId};
 use trailgate_protocol::row::{Cell, put_row};
 
 const BUSY_POLL: Duration = Duration::from_millis(1);
@@ -36,19 +38,27 @@ struct Described {
     table: TableId,
     columns: usize,
     key: Vec<usize>,
+    has_versions: bool,
 }
 
 struct Log<'a> {
-    setup: &'a Setup,
+    setup: &'a Setup<'a>,
     tables: HashMap<i64, Described>,
     cutter: &'a mut Cutter,
     sink: &'a mut dyn LogSink,
     cancel: &'a Cancel,
+    /// The latest mark, and whether any route takes the changes under it.
+    mark: (String, bool),
 }
 
-pub(super) fn read(setup: &Setup, cancel: &Cancel, cutter: &mut Cutter, sink: &mut dyn LogSink) -> SqliteResult<()> {
+pub(super) fn read(
+    setup: &Setup<'_>,
+    cancel: &Cancel,
+    cutter: &mut Cutter,
+    sink: &mut dyn LogSink,
+) -> SqliteResult<()> {
     let mut read_to = change_id(&cutter.reached().position)?;
-    let mut log = Log { setup, tables: HashMap::default(), cutter, sink, cancel };
+    let mut log = Log { setup, tables: HashMap::default(), cutter, sink, cancel, mark: (String::new(), true) };
     let (mut schema_version, mut data_version, mut active_at, mut purged_to) = (None, None, Instant::now(), 0);
     loop {
         setup.file.check_in_place()?;
@@ -95,7 +105,9 @@ impl Log<'_> {
     }
 
     fn stamp(&mut self, id: i64, julian_day: f64) -> Result<(), Fault> {
-        with_position(id, |position| self.cutter.at(position, unix_micros(julian_day), Path::default()))
+        let mut buffer = Vec::new();
+        let path = marked_path(&self.mark.0, &mut buffer);
+        with_position(id, |position| self.cutter.at(position, unix_micros(julian_day), path))
     }
 
     /// Ends a transaction at the change `id`, with that change's time as the proof of where it was.
@@ -126,7 +138,11 @@ impl Log<'_> {
             let id: i64 = row.get(ID)?;
             // Any change may have ended a transaction in an earlier reading, so each is stamped in its turn.
             self.stamp(id, row.get(AT)?)?;
-            if row.get::<_, Option<i64>>(PRECEDES)?.is_none_or(|precedes| precedes <= from) {
+            if cell(row.get_ref(ACTION)?) == Cell::Text(b"m") {
+                let mark: String = row.get(NEW)?;
+                self.mark.1 = (setup.scope.forwards)(marked_path(&mark, &mut Vec::new()));
+                self.mark.0 = mark;
+            } else if self.mark.1 && row.get::<_, Option<i64>>(PRECEDES)?.is_none_or(|precedes| precedes <= from) {
                 if overtaking == Some(id) {
                     self.put_overtaken(id)?;
                 }
@@ -159,6 +175,7 @@ impl Log<'_> {
             for (number, _, entry) in self.setup.recorded()? {
                 let (columns, key) = (entry.table.columns.len(), entry.table.key.clone());
                 self.tables.entry(number).or_insert_with(|| Described {
+                    has_versions: has_versions(&entry),
                     table: self.cutter.describe(entry.table),
                     columns,
                     key,
@@ -166,7 +183,7 @@ impl Log<'_> {
             }
         }
         let unreadable = || Fault::broken_history("the file's change table holds a row that Trailgate did not write");
-        let &Described { table, columns, ref key } = self.tables.get(&number).ok_or_else(unreadable)?;
+        let &Described { table, columns, ref key, has_versions } = self.tables.get(&number).ok_or_else(unreadable)?;
         let value = |image: usize, column: usize| row.get_ref(image + 2 * column).map(cell).map_err(|_| unreadable());
         let keeps_key = || {
             !key.is_empty()
@@ -174,7 +191,7 @@ impl Log<'_> {
         };
         let (action, images): (Action, &[usize]) = match cell(row.get_ref(ACTION)?) {
             Cell::Text(b"i") => (Action::Insert, &[NEW]),
-            Cell::Text(b"u") if keeps_key() => (Action::Update, &[NEW]),
+            Cell::Text(b"u") if !has_versions && keeps_key() => (Action::Update, &[NEW]),
             Cell::Text(b"u") => (Action::UpdateFrom, &[OLD, NEW]),
             Cell::Text(b"d") => (Action::Delete, &[OLD]),
             _ => {
@@ -186,12 +203,18 @@ impl Log<'_> {
         };
         let put_image = |image: usize, out: &mut Vec<u8>| {
             (0..columns).try_for_each(|column| {
-                let is_needed = image == NEW || key.is_empty() || key.contains(&column);
+                let is_needed = image == NEW || has_versions || key.is_empty() || key.contains(&column);
                 if is_needed { value(image, column) } else { Ok(Cell::Absent) }.map(|cell| cell.put(out))
             })
         };
-        self.cutter
-            .row(table, action, |out| images.iter().try_for_each(|&image| put_row(out, |out| put_image(image, out))))?;
+        let versions = match has_versions.then(|| value(NEW, columns)).transpose()? {
+            None => "",
+            Some(Cell::Text(text)) => str::from_utf8(text).unwrap_or(UNVERSIONED),
+            Some(_) => UNVERSIONED,
+        };
+        self.cutter.versioned_row(versions, table, action, |out| {
+            images.iter().try_for_each(|&image| put_row(out, |out| put_image(image, out)))
+        })?;
         if self.cutter.has_ready() {
             self.sink.store(self.cutter)?;
             self.cancel.check()?;

@@ -7,6 +7,7 @@ mod catalog;
 mod connection;
 mod create;
 mod log;
+mod peer;
 mod schema_sql;
 mod setup;
 mod snapshot;
@@ -15,6 +16,7 @@ mod target;
 mod teardown;
 mod triggers;
 mod types;
+mod version_triggers;
 mod write;
 
 use crate::{Cancel, Database, Source, SourceScope, Target, TargetScope};
@@ -46,6 +48,14 @@ impl Database for Sqlite {
         format!("sqlite:{}", self.0.display())
     }
 
+    fn exists(&self) -> bool {
+        self.0.exists()
+    }
+
+    fn create(&self) -> Result<(), Fault> {
+        if self.exists() { Ok(()) } else { Ok(connection::File::create(&self.0).map(drop)?) }
+    }
+
     fn source(&self, scope: &SourceScope, cancel: &Cancel) -> Result<Box<dyn Source>, Fault> {
         Ok(Box::new(source::SqliteSource::open(&self.0, scope, cancel)?))
     }
@@ -66,6 +76,11 @@ fn table_name(name: &str) -> TableName {
 /// Starts the name of every object of one cluster.
 fn cluster_prefix(cluster: &str) -> String {
     format!("{OWN_PREFIX}{cluster}_")
+}
+
+/// Starts the name of every object of one capture, which so needs no quotes.
+fn capture_prefix(scope: &SourceScope) -> String {
+    format!("{}{}_", cluster_prefix(&scope.cluster), scope.database.replace('-', "_").to_lowercase())
 }
 
 /// The position just after the change with this id. Of fixed width, so that text order is log order.

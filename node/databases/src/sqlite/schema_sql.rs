@@ -1,4 +1,4 @@
-//! Reads the text of `CREATE INDEX` and `CREATE TRIGGER`, for what no pragma tells.
+//! Reads the text of `CREATE` statements, for what no pragma tells.
 
 /// The statement's tokens, with each comment turned into a space.
 fn tokens(mut sql: &str) -> impl Iterator<Item = &str> {
@@ -29,6 +29,10 @@ pub(super) fn may_cut_short(trigger: &str) -> bool {
     let words: Vec<String> = tokens(trigger).filter(|token| !token.trim().is_empty()).map(str::to_uppercase).collect();
     words.iter().any(|word| word == "AFTER")
         && words.windows(2).any(|pair| pair[1] == "FAIL" || pair == ["(", "IGNORE"])
+}
+
+pub(super) fn has_word(sql: &str, word: &str) -> bool {
+    tokens(sql).any(|token| token.eq_ignore_ascii_case(word))
 }
 
 /// The indexed expressions without their sort orders, and the condition of a partial index.

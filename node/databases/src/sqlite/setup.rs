@@ -4,26 +4,62 @@ use super::catalog::{self, Relation};
 use super::connection::{File, SqliteResult};
 use super::schema_sql::may_cut_short;
 use super::triggers::{EVENTS, Triggers, trigger_name};
-use super::{OWN_PREFIX, position, table_name};
+use super::version_triggers::Versioning;
+use super::{OWN_PREFIX, capture_prefix, cluster_prefix, position, table_name};
 use crate::drift::{self, Capturing, Entry, Notice};
 use crate::source::{new_history, set_up_is_gone};
-use crate::{Origin, SourceScope};
+use crate::sql::literal;
+use crate::{Origin, SharedTable, SourceScope};
 use std::collections::{BTreeMap, HashMap};
 use trailgate_protocol::position::History;
 use trailgate_protocol::schema::{Table, TableName};
 
-pub(super) struct Setup {
-    pub file: File,
-    pub scope: SourceScope,
-    /// Starts the names of this capture's objects, which so need no quotes.
+pub(super) struct Setup<'a> {
+    pub file: &'a File,
+    pub scope: &'a SourceScope,
     pub prefix: String,
 }
 
-fn literal(text: &str) -> String {
-    format!("'{}'", text.replace('\'', "''"))
+/// Whether the changes that are logged under this entry carry versions, in the slots after its columns.
+pub(super) fn has_versions(entry: &Entry) -> bool {
+    !entry.rewrite_signs[1].is_empty()
 }
 
-impl Setup {
+impl<'a> Setup<'a> {
+    pub fn new(file: &'a File, scope: &'a SourceScope) -> Self {
+        Self { file, scope, prefix: capture_prefix(scope) }
+    }
+
+    /// The tables of every flow of peers here.
+    fn shared_tables(&self) -> SqliteResult<Vec<SharedTable>> {
+        let table = format!("{}shared_tables", cluster_prefix(&self.scope.cluster));
+        if !self.file.has(&table)? {
+            return Ok(Vec::new());
+        }
+        let entries = self.file.rows(&format!("SELECT entry FROM {table}"), [], |row| row.get::<_, String>(0))?;
+        Ok(entries.iter().map(|json| SharedTable::from_json(json)).collect::<Result<_, _>>()?)
+    }
+
+    /// Refreshes within the caller's transaction.
+    pub fn refresh_here(&self) -> SqliteResult<()> {
+        self.run_all(&self.refresh_sql()?.0)
+    }
+
+    /// Writes into the change table that a table is new or, with `how`, that it has changed.
+    pub fn announce(&self, table: &TableName, how: Option<&str>) -> SqliteResult<()> {
+        let found =
+            self.recorded()?.into_iter().find(|(_, is_current, entry)| *is_current && entry.table.name == *table);
+        found.map_or(Ok(()), |(number, ..)| self.file.run(&self.notice_sql(number, how)))
+    }
+
+    fn notice_sql(&self, number: i64, how: Option<&str>) -> String {
+        let how = how.map_or("NULL".into(), literal);
+        format!(
+            "INSERT INTO {}changes (at, table_number, action, new0) VALUES (julianday('now'), {number}, 'n', {how})",
+            self.prefix
+        )
+    }
+
     pub fn history(&self) -> SqliteResult<Option<History>> {
         let table = format!("{}capture", self.prefix);
         if !self.file.has(&table)? {
@@ -60,10 +96,10 @@ impl Setup {
     }
 
     pub fn wanted(&self) -> SqliteResult<(Vec<TableName>, Vec<Relation>)> {
-        let all = catalog::user_tables(&self.file)?;
+        let all = catalog::user_tables(self.file)?;
         let names = all.iter().map(|listed| table_name(&listed.name)).collect();
         let wanted = all.into_iter().filter(|listed| (self.scope.wants)(&table_name(&listed.name)));
-        Ok((names, wanted.map(|listed| catalog::describe(&self.file, listed)).collect::<SqliteResult<_>>()?))
+        Ok((names, wanted.map(|listed| catalog::describe(self.file, listed)).collect::<SqliteResult<_>>()?))
     }
 
     /// Every version of every table by its number, and whether it is the current one.
@@ -94,9 +130,18 @@ impl Setup {
         {
             triggers.entry(table.to_lowercase()).or_default().push((name, sql));
         }
+        let shared: HashMap<String, SharedTable> =
+            self.shared_tables()?.into_iter().map(|table| (table.name.name.clone(), table)).collect();
+        let versioning =
+            |relation: &Relation| Versioning::new(relation, shared.get(&relation.name)?, &self.scope.cluster);
         let present = relations.iter().map(|relation| {
             let (mut entry, all) =
                 (relation.entry(), triggers.get(&relation.name.to_lowercase()).map_or(&[][..], Vec::as_slice));
+            if let Some(Versioning { shared, .. }) = versioning(relation) {
+                // This sign alone makes the triggers anew, and tells nobody.
+                entry.rewrite_signs[1] = format!("{} {}", shared.id, shared.policy);
+                entry.marks.extend([shared.mark()]);
+            }
             let place = |number: i64, event: &str| {
                 all.iter().position(|(name, _)| *name == trigger_name(prefix, number, event))
             };
@@ -115,8 +160,9 @@ impl Setup {
         });
         let present: Vec<(Entry, bool)> = present.collect();
         let captured = present.iter().map(|(entry, _)| entry).filter(|entry| entry.capturing == Capturing::Yes);
-        let (widest, captured): (Vec<_>, Vec<_>) =
-            captured.map(|entry| (entry.table.columns.len(), entry.table.name.clone())).unzip();
+        let (widest, captured): (Vec<_>, Vec<_>) = captured
+            .map(|entry| (entry.table.columns.len() + usize::from(has_versions(entry)), entry.table.name.clone()))
+            .unzip();
 
         let mut sql = Vec::new();
         let width: i64 = self
@@ -132,7 +178,7 @@ impl Setup {
             if let Some(&number) = numbers.get(&drift.name) {
                 sql.push(format!("UPDATE {prefix}tables SET is_current = 0 WHERE number = {number}"));
                 sql.extend(
-                    EVENTS.map(|event| format!("DROP TRIGGER IF EXISTS {}", trigger_name(prefix, number, event))),
+                    EVENTS.map(|event| format!("DROP TRIGGER IF EXISTS main.{}", trigger_name(prefix, number, event))),
                 );
             }
             next_number += 1;
@@ -144,11 +190,11 @@ impl Setup {
             ));
             let relation = relations.iter().find(|relation| relation.name == drift.name.name);
             if let Some(relation) = relation.filter(|_| entry.capturing == Capturing::Yes) {
-                sql.extend(Triggers { relation, prefix, number }.sql(&self.file)?);
+                sql.extend(Triggers { relation, prefix, number, versioning: versioning(relation) }.sql(self.file)?);
             }
             for notice in drift.notices {
-                let how = if let Notice::Changed(how) = notice { literal(&how) } else { "NULL".into() };
-                sql.push(format!("INSERT INTO {prefix}changes (at, table_number, action, new0) VALUES (julianday('now'), {number}, 'n', {how})"));
+                let how = if let Notice::Changed(how) = notice { Some(how) } else { None };
+                sql.push(self.notice_sql(number, how.as_deref()));
             }
         }
         Ok((sql, captured))
@@ -179,7 +225,7 @@ impl Setup {
         if self.history()?.is_none() {
             self.file.within("BEGIN IMMEDIATE", || {
                 self.run_all(&self.foundation_sql(&original_mode))?;
-                self.run_all(&self.refresh_sql()?.0)
+                self.refresh_here()
             })?;
         }
         self.refresh()?;

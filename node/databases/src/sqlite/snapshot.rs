@@ -1,12 +1,12 @@
 //! The load's view of the source: one read transaction, which also sees where the change table ends.
 
-use super::connection::SqliteResult;
+use super::connection::{File, SqliteResult};
 use super::setup::Setup;
 use super::types::cell;
 use super::{catalog, position};
-use crate::Snapshot;
 use crate::source::changed_during_load;
 use crate::sql::{join, quote};
+use crate::{Snapshot, SourceScope};
 use parking_lot::Mutex;
 use trailgate_protocol::chunk::ChunkWriter;
 use trailgate_protocol::fault::Fault;
@@ -14,18 +14,18 @@ use trailgate_protocol::position::Position;
 use trailgate_protocol::schema::Table;
 
 pub(super) struct SqliteSnapshot {
-    setup: Mutex<Setup>,
+    file: Mutex<File>,
     position: Position,
 }
 
 impl SqliteSnapshot {
-    pub fn take(setup: Setup) -> SqliteResult<Self> {
-        setup.file.run("BEGIN")?;
-        Ok(Self { position: position(setup.span()?.1), setup: Mutex::new(setup) })
+    pub fn take(file: File, scope: &SourceScope) -> SqliteResult<Self> {
+        file.run("BEGIN")?;
+        Ok(Self { position: position(Setup::new(&file, scope).span()?.1), file: Mutex::new(file) })
     }
 
     fn copy(&self, table: &Table, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> SqliteResult<()> {
-        let file = &self.setup.lock().file;
+        let file = &self.file.lock();
         if catalog::find(file, &table.name.name)?.is_none_or(|found| found.table() != *table) {
             return Err(changed_during_load(table).into());
         }

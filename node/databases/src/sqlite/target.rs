@@ -3,8 +3,9 @@
 use super::catalog::{self, Relation};
 use super::connection::{File, SqliteError, SqliteResult, identity};
 use super::create::{self, name_for};
+use super::setup::Setup;
 use super::write::{BoundTable, Writing};
-use super::{ENGINE, OWN_PREFIX, cluster_prefix};
+use super::{ENGINE, OWN_PREFIX, capture_prefix, cluster_prefix};
 use crate::binding::{Binding, TargetColumn};
 use crate::ledger::{self, LedgerSql, TextRow};
 use crate::sql::quote;
@@ -24,10 +25,12 @@ pub(super) struct SqliteTarget {
     path: PathBuf,
     /// `None` until the file exists.
     file: Option<File>,
-    scope: TargetScope,
+    pub scope: TargetScope,
     tables: Vec<BoundTable>,
     /// The schema version for which other captures' triggers were last copied.
     copied_triggers_at: Option<i64>,
+    /// The open transaction's latest mark.
+    path_marked: String,
 }
 
 fn for_writing(file: File) -> SqliteResult<File> {
@@ -37,34 +40,41 @@ fn for_writing(file: File) -> SqliteResult<File> {
     Ok(file)
 }
 
-/// Switching triggers off spares only temporary ones. Another cluster may be capturing this file, so
-/// its triggers get temporary twins.
-fn copy_capture_triggers(file: &File) -> SqliteResult<()> {
+/// Switching triggers off spares only temporary ones. The file may be captured too, so capture's triggers
+/// get temporary twins, except those that start with `unwanted`.
+fn copy_capture_triggers(file: &File, unwanted: Option<String>) -> SqliteResult<()> {
     for name in
         file.rows("SELECT name FROM temp.sqlite_schema WHERE type = 'trigger'", [], |row| row.get::<_, String>(0))?
     {
         file.run(&format!("DROP TRIGGER temp.{}", quote(&name)))?;
     }
-    let sql = "SELECT sql FROM main.sqlite_schema WHERE type = 'trigger' AND instr(name, ?1) = 1";
-    let triggers = file.rows(sql, [OWN_PREFIX], |row| row.get::<_, String>(0))?;
+    let sql = "SELECT sql FROM main.sqlite_schema WHERE type = 'trigger' AND instr(name, ?1) = 1 AND instr(name, ?2) IS NOT 1";
+    let triggers = file.rows(sql, (OWN_PREFIX, unwanted), |row| row.get::<_, String>(0))?;
     triggers.iter().try_for_each(|sql| file.run(&sql.replacen("CREATE TRIGGER", "CREATE TEMP TRIGGER", 1)))
 }
 
 impl SqliteTarget {
     pub fn open(path: &Path, scope: &TargetScope) -> SqliteResult<Self> {
         let file = path.exists().then(|| File::open(path).and_then(for_writing)).transpose()?;
-        Ok(Self { path: path.into(), file, scope: scope.clone(), tables: Vec::new(), copied_triggers_at: None })
+        Ok(Self {
+            path: path.into(),
+            file,
+            scope: scope.clone(),
+            tables: Vec::new(),
+            copied_triggers_at: None,
+            path_marked: String::new(),
+        })
     }
 
-    fn file(&self) -> Result<&File, Fault> {
+    pub fn file(&self) -> Result<&File, Fault> {
         self.file.as_ref().ok_or_else(|| Fault::transient("the SQLite file has not been created yet"))
     }
 
-    fn table(&self, slot: Slot) -> Result<&BoundTable, Fault> {
+    pub fn table(&self, slot: Slot) -> Result<&BoundTable, Fault> {
         self.tables.get(slot.0).ok_or_else(unbound_slot)
     }
 
-    fn find(&self, name: &TableName) -> SqliteResult<Option<(Relation, Vec<TargetColumn<Writing>>)>> {
+    pub fn find(&self, name: &TableName) -> SqliteResult<Option<(Relation, Vec<TargetColumn<Writing>>)>> {
         let found = self.file.as_ref().map(|file| catalog::find(file, &name_for(name))).transpose()?.flatten();
         Ok(found.map(|relation| {
             let columns = relation.columns.iter().map(|attribute| TargetColumn {
@@ -78,13 +88,19 @@ impl SqliteTarget {
         }))
     }
 
+    /// The table, and the clause that picks the route's rows.
+    fn own_rows(&self, relation: &Relation) -> String {
+        let columns: Vec<&str> = relation.columns.iter().map(|attribute| attribute.column.name.as_str()).collect();
+        format!("main.{}{}", quote(&relation.name), self.scope.own_rows(&columns))
+    }
+
     fn write_step(&self, step: &Step<'_>) -> Result<(), Fault> {
         let file = self.file()?;
         match step {
             Step::Row { table, change } => self.table(*table)?.writer(file).write(*change),
-            Step::Truncate { tables } => {
-                tables.iter().try_for_each(|slot| Ok(file.run(&format!("DELETE FROM {}", self.table(*slot)?.name()))?))
-            }
+            Step::Truncate { tables } => tables.iter().try_for_each(|slot| {
+                Ok(file.run(&format!("DELETE FROM {}", self.own_rows(&self.table(*slot)?.relation)))?)
+            }),
             Step::Set { table, action, rows } => {
                 let table = self.table(*table)?;
                 if *action == SetAction::Delete && rows.len() > 1 && table.must_scan() {
@@ -106,8 +122,8 @@ impl LedgerSql for SqliteTarget {
         cluster_prefix(&self.scope.cluster) + name
     }
 
-    fn has_ledger(&mut self) -> Result<bool, Fault> {
-        Ok(self.file.as_ref().map_or(Ok(false), |file| file.has(&self.own_table("loaded_tables")))?)
+    fn has_own_table(&mut self, name: &str) -> Result<bool, Fault> {
+        Ok(self.file.as_ref().map_or(Ok(false), |file| file.has(&self.own_table(name)))?)
     }
 
     fn select(&mut self, sql: &str, parameters: &[&str]) -> Result<Vec<TextRow>, Fault> {
@@ -132,7 +148,7 @@ impl Target for SqliteTarget {
             ),
             (None, _) => None,
         };
-        let sql = if self.has_ledger()? { Vec::new() } else { ledger::create_statements(self).into() };
+        let sql = ledger::missing_tables(self)?;
         Ok(Findings { problems: problem.into_iter().collect(), sql })
     }
 
@@ -163,9 +179,10 @@ impl Target for SqliteTarget {
         let Some((relation, columns)) = self.find(&definition.table.name)? else {
             return create::recipe(definition).map(Presence::Missing);
         };
-        Binding::check(definition, ENGINE, &columns)?;
+        let binding = Binding::check(definition, ENGINE, &columns)?;
+        self.scope.group.iter().try_for_each(|_| binding.check_for_peer())?;
         let has_rows =
-            self.file()?.value(&format!("SELECT EXISTS (SELECT 1 FROM main.{})", quote(&relation.name)), [])?;
+            self.file()?.value(&format!("SELECT EXISTS (SELECT 1 FROM {})", self.own_rows(&relation)), [])?;
         Ok(Presence::Present { has_rows })
     }
 
@@ -184,24 +201,53 @@ impl Target for SqliteTarget {
     }
 
     fn begin(&mut self) -> Result<(), Fault> {
+        self.path_marked.clear();
         let file = self.file()?;
         file.check_in_place()?;
         file.run("BEGIN IMMEDIATE")?;
         let version = Some(file.schema_version()?);
         if version != self.copied_triggers_at {
-            copy_capture_triggers(file)?;
+            let dead_end = self.scope.captured.as_ref().filter(|captured| !captured.is_forwarded);
+            copy_capture_triggers(file, dead_end.map(|captured| capture_prefix(&captured.scope)))?;
             self.copied_triggers_at = version;
         }
         Ok(())
     }
 
     fn commit(&mut self) -> Result<(), Fault> {
+        self.mark(&[])?;
+        if self.scope.group.is_some() {
+            self.file()?.run(&format!("UPDATE {} SET applying = 0 WHERE applying", self.own_table("peers")))?;
+        }
         Ok(self.file()?.run("COMMIT")?)
     }
 
     fn rollback(&mut self) -> Result<(), Fault> {
         self.copied_triggers_at = None;
         Ok(self.file()?.rollback()?)
+    }
+
+    fn mark(&mut self, path: &[&str]) -> Result<(), Fault> {
+        let path = path.join(",");
+        let forwarded =
+            self.scope.captured.as_ref().filter(|captured| captured.is_forwarded && path != self.path_marked);
+        let Some(prefix) = forwarded.map(|captured| capture_prefix(&captured.scope)) else { return Ok(()) };
+        self.change(
+            &format!("INSERT INTO {prefix}changes (at, action, new0) VALUES (julianday('now'), 'm', $1)"),
+            &[&path],
+        )?;
+        self.path_marked = path;
+        Ok(())
+    }
+
+    fn capture_created(&mut self, _: &TableName) -> Result<(), Fault> {
+        let Ok(capture) = self.scope.capture() else { return Ok(()) };
+        Ok(Setup::new(self.file()?, capture).refresh_here()?)
+    }
+
+    fn empty(&mut self, table: &TableName) -> Result<(), Fault> {
+        let Some((relation, _)) = self.find(table)? else { return Ok(()) };
+        Ok(self.file()?.run(&format!("DELETE FROM {}", self.own_rows(&relation)))?)
     }
 
     fn build(&mut self, statements: &[String]) -> Result<(), Fault> {
@@ -212,6 +258,7 @@ impl Target for SqliteTarget {
     fn bind(&mut self, table: &Table) -> Result<(Slot, Folding), Fault> {
         let (relation, columns) = self.find(&table.name)?.ok_or_else(|| table_is_gone(table))?;
         let binding = Binding::new(table, ENGINE, &columns)?;
+        self.scope.group.iter().try_for_each(|_| binding.check_for_peer())?;
         let folding = binding.folding();
         self.tables.push(BoundTable::new(binding, relation));
         Ok((Slot(self.tables.len() - 1), folding))

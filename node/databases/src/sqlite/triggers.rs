@@ -16,6 +16,7 @@ use super::catalog::{Index, Relation};
 use super::connection::{File, SqliteResult};
 use super::schema_sql;
 use super::types::Affinity;
+use super::version_triggers::Versioning;
 use crate::sql::{join, quote};
 
 const NOW: &str = "julianday('now')";
@@ -31,6 +32,8 @@ pub(super) struct Triggers<'a> {
     pub prefix: &'a str,
     /// Stands for this version of the table in the change table.
     pub number: i64,
+    /// For a table that is shared between peers.
+    pub versioning: Option<Versioning<'a>>,
 }
 
 /// A row value that compares byte for byte.
@@ -133,10 +136,67 @@ impl Triggers<'_> {
     fn log(&self, action: char, precedes: &str, images: &[&str]) -> String {
         let columns = join(images, ", ", |image| slots(&image.to_lowercase(), self.all()).join(", "));
         let values = join(images, ", ", |image| self.of(image, self.all()).join(", "));
+        let (before, slot, versions) = self.versions(action, precedes).unwrap_or_default();
         format!(
-            "INSERT INTO {}changes (at, table_number, action, precedes, {columns}) VALUES ({NOW}, {}, '{action}', {precedes}, {values});",
+            "{before}INSERT INTO {}changes (at, table_number, action, precedes, {columns}{slot}) VALUES ({NOW}, {}, '{action}', {precedes}, {values}{versions});",
             self.prefix, self.number
         )
+    }
+
+    /// For a shared table: the statements that give a change its versions, and the slot and the value that log them.
+    ///
+    /// A change that was overtaken shares the version of the one that overtook it. Where that would
+    /// misstate a key or a total, it logs none, which stops the peers.
+    fn versions(&self, action: char, precedes: &str) -> Option<(String, String, String)> {
+        let (versioning, prefix, number) = (self.versioning.as_ref()?, self.prefix, self.number);
+        let (old, new) = (|column| self.of("OLD", [column]).concat(), |column| self.of("NEW", [column]).concat());
+        let is_last = format!("({precedes}) IS NULL");
+        let is_sound = match versioning.has_delta() {
+            true => format!("coalesce((SELECT action = 'u' FROM {prefix}changes WHERE id = ({precedes})), 1)"),
+            false => "1".into(),
+        };
+        let (before, text) = match action {
+            'd' => (
+                versioning.write(&old, true, "", &is_last),
+                format!("CASE WHEN {is_sound} THEN {} END", versioning.text(&old)),
+            ),
+            'i' => {
+                let generated =
+                    format!("FROM {prefix}displaced WHERE table_number = {number} AND action = 'g' AND at = {NOW}");
+                let flag = format!("CASE WHEN EXISTS (SELECT 1 {generated}) THEN ' generated' ELSE '' END");
+                (
+                    versioning.write(&new, false, "", &is_last),
+                    format!("CASE WHEN {is_sound} THEN {} || {flag} END", versioning.text(&new)),
+                )
+            }
+            _ => {
+                let same_key = versioning.same_key(&old, &new);
+                let is_reused =
+                    self.exists(&self.of("t", versioning.key.clone()), &self.of("OLD", versioning.key.clone()), "");
+                let bury = versioning.write(&old, true, "", &format!("NOT {same_key} AND NOT {is_reused}"));
+                let (gone, come) = (versioning.text(&old), versioning.text(&new));
+                (
+                    format!("{bury}\n{}", versioning.write(&new, false, "", &is_last)),
+                    format!(
+                        "CASE WHEN {same_key} THEN {come} WHEN NOT {is_reused} AND {is_sound} THEN {gone} || ';' || {come} END"
+                    ),
+                )
+            }
+        };
+        Some((before + "\n", format!(", new{}", self.all().end), format!(", {text}")))
+    }
+
+    /// For a shared table: the statements that note a rowid which SQLite is about to choose, and that forget it.
+    fn note_generated(&self) -> Option<[String; 2]> {
+        let key = &self.versioning.as_ref()?.key;
+        let rowid = self.of("NEW", key.iter().copied().find(|&column| self.relation.columns[column].is_rowid)).pop()?;
+        let (prefix, number) = (self.prefix, self.number);
+        Some([
+            format!(
+                "INSERT INTO {prefix}displaced (at, table_number, action) SELECT {NOW}, {number}, 'g' WHERE {rowid} = -1;"
+            ),
+            format!("DELETE FROM {prefix}displaced WHERE table_number = {number} AND action = 'g';"),
+        ])
     }
 
     /// What a column will hold, as seen from a BEFORE trigger: REPLACE turns a forbidden NULL into the default.
@@ -204,9 +264,28 @@ impl Triggers<'_> {
             self.noted_locator().join(", "),
             self.exists(&self.locator("t"), &self.noted_locator(), "")
         );
+        let noted = |column: usize| format!("{prefix}displaced.old{column}");
+        let versions = self.versioning.as_ref().map(|versioning| {
+            // Where the row that took its key has been changed since, the key's version is already past this.
+            let is_taken = versioning.same_key(&noted, &|column| self.of("NEW", [column]).concat());
+            let is_late = format!("({is_taken} AND ({}) IS NOT NULL)", self.overtaken_by());
+            let before = versioning.write(
+                &noted,
+                true,
+                &format!("FROM {prefix}displaced"),
+                &format!("{is_gone} AND NOT {is_late}"),
+            );
+            let is_sound = if versioning.has_delta() { format!("NOT {is_late}") } else { "1".into() };
+            (
+                before + "\n",
+                format!(", new{}", self.all().end),
+                format!(", CASE WHEN {is_sound} THEN {} END", versioning.text(&noted)),
+            )
+        });
+        let (before, slot, versions) = versions.unwrap_or_default();
         format!(
-            "INSERT INTO {prefix}changes (at, table_number, action, precedes, {olds}) \
-             SELECT at, table_number, 'd', {}, {olds} FROM {prefix}displaced WHERE {is_gone};\n\
+            "{before}INSERT INTO {prefix}changes (at, table_number, action, precedes, {olds}{slot}) \
+             SELECT at, table_number, 'd', {}, {olds}{versions} FROM {prefix}displaced WHERE {is_gone};\n\
              DELETE FROM {prefix}displaced WHERE {is_gone};",
             self.overtaken_by()
         )
@@ -231,10 +310,15 @@ impl Triggers<'_> {
         let has_changed = format!("{} IS NOT {}", self.state("OLD"), self.state("NEW"));
 
         let overtaken_by = self.overtaken_by();
+        let [note_generated, forget_generated] = self.note_generated().unwrap_or_default();
         let triggers = [
-            ("BEFORE INSERT", None, vec![self.note_displaced(&clashes, 'i')]),
+            ("BEFORE INSERT", None, vec![self.note_displaced(&clashes, 'i'), note_generated]),
             ("BEFORE UPDATE", Some(&may_clash), vec![self.note_displaced(&clashes, 'u')]),
-            ("AFTER INSERT", None, vec![self.log_displaced('i', "1", "1"), self.log('i', &overtaken_by, &["NEW"])]),
+            (
+                "AFTER INSERT",
+                None,
+                vec![self.log_displaced('i', "1", "1"), self.log('i', &overtaken_by, &["NEW"]), forget_generated],
+            ),
             (
                 "AFTER UPDATE",
                 Some(&has_changed),
@@ -253,7 +337,7 @@ impl Triggers<'_> {
                 "CREATE TRIGGER {name} {timing} ON {}{} BEGIN\n{}\nEND",
                 self.table(),
                 when.unwrap_or_default(),
-                body.join("\n")
+                body.join("\n").trim_end()
             )
         });
         Ok(statements.collect())

@@ -22,7 +22,7 @@ pub(super) struct Writing {
 
 pub(super) struct BoundTable {
     pub binding: Binding<Writing>,
-    relation: Relation,
+    pub relation: Relation,
     identifying: Vec<usize>,
 }
 
@@ -50,12 +50,12 @@ impl BoundTable {
         format!("main.{}", quote(&self.relation.name))
     }
 
-    fn column(&self, index: usize) -> String {
+    pub fn column(&self, index: usize) -> String {
         quote(&self.binding.columns[index].column.name)
     }
 
     #[inline]
-    fn stored<'c>(&self, index: usize, cell: Cell<'c>) -> Result<Value<'c>, Fault> {
+    pub fn stored<'c>(&self, index: usize, cell: Cell<'c>) -> Result<Value<'c>, Fault> {
         let target = &self.binding.columns[index].engine;
         match cell {
             Cell::Absent => return Err(self.binding.absent(index)),

@@ -3,9 +3,11 @@
 //! Both replicators are stopped while the backlog is built, so both drain the very same log. Each is
 //! timed from its start until a last marker row shows on its target, and then the tables are compared.
 
+mod triggers;
+
 use crate::cluster::{Cluster, EAST, WEST};
 use crate::database::Database;
-use crate::process::run;
+use crate::process;
 use crate::servers::{Installation, PostgresServer};
 use anyhow::{Result, ensure};
 use std::path::PathBuf;
@@ -19,12 +21,49 @@ const TABLES: [&str; 5] = ["pgbench_accounts", "pgbench_branches", "pgbench_tell
 
 #[derive(clap::Args)]
 pub struct Options {
+    #[arg(value_enum, default_value_t = Name::Tpcb)]
+    name: Name,
     /// The size of each backlog
     #[arg(long, default_value_t = 300_000)]
     transactions: u64,
     /// The median of this many is reported
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
     rounds: u64,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Name {
+    Tpcb,
+    /// What Trailgate's triggers cost the application
+    Triggers,
+    /// The memory and CPU of a hub with 30 tills
+    Hub,
+}
+
+pub fn run(binary: PathBuf, installation: &Installation, options: &Options) -> Result<()> {
+    match options.name {
+        Name::Tpcb => tpcb(binary, installation, options),
+        Name::Triggers => triggers::run(&binary, installation, options.rounds),
+        Name::Hub => hub(binary, installation),
+    }
+}
+
+fn hub(binary: PathBuf, installation: &Installation) -> Result<()> {
+    let server = PostgresServer::start(installation, "")?;
+    let mut usage = crate::hub::play(binary, &server.reach.create_database()?, 30, 300)?;
+    let (node, idle) = (usage.nodes.node("hub")?, Duration::from_secs(20));
+    let before = node.cpu_seconds();
+    std::thread::sleep(idle);
+    let idling = (idle, node.cpu_seconds().zip(before).map_or(f64::NAN, |(after, before)| after - before));
+    for (what, (took, cpu)) in [
+        ("loading 30 tills both ways", usage.starting),
+        ("300 sales and 10 prices a second", usage.trading),
+        ("idle", idling),
+    ] {
+        println!("{what:<34} {took:>6.1?}, with the hub at {:.1}% of a core", 100.0 * cpu / took.as_secs_f64());
+    }
+    println!("the hub peaked at {:.0} MB; all tables equal", usage.peak_megabytes);
+    Ok(())
 }
 
 struct Bench {
@@ -62,9 +101,9 @@ impl Bench {
     fn set_up(binary: PathBuf, from: &PostgresServer, to: &PostgresServer) -> Result<Self> {
         let (source, native_target, target) =
             (from.reach.create_database()?, to.reach.create_database()?, to.reach.create_database()?);
-        run(source.client("pgbench")?.args(["--initialize", "--scale=10"]))?;
+        process::run(source.client("pgbench")?.args(["--initialize", "--scale=10"]))?;
         for empty in [&native_target, &target] {
-            run(empty.client("pgbench")?.args(["--initialize", "--init-steps=dtp"]))?;
+            process::run(empty.client("pgbench")?.args(["--initialize", "--init-steps=dtp"]))?;
         }
         [&source, &native_target, &target]
             .iter()
@@ -99,7 +138,9 @@ impl Bench {
         [&self.native_target, &self.cluster.target].iter().try_for_each(|target| target.run("VACUUM ANALYZE"))?;
         let mut pgbench = self.source.client("pgbench")?;
         pgbench.env("PGOPTIONS", "-c synchronous_commit=off").args(["--no-vacuum", "--protocol=prepared", "--jobs=2"]);
-        run(pgbench.arg(format!("--client={CLIENTS}")).arg(format!("--transactions={}", transactions / CLIENTS)))?;
+        process::run(
+            pgbench.arg(format!("--client={CLIENTS}")).arg(format!("--transactions={}", transactions / CLIENTS)),
+        )?;
         self.source.run(&format!("INSERT INTO marker VALUES ({marker})"))?;
         self.source.run("VACUUM ANALYZE")?;
         self.source.run("CHECKPOINT")
@@ -142,7 +183,7 @@ impl Bench {
     }
 }
 
-pub fn tpcb(binary: PathBuf, installation: &Installation, options: &Options) -> Result<()> {
+fn tpcb(binary: PathBuf, installation: &Installation, options: &Options) -> Result<()> {
     let rows = options.transactions * ROWS_PER_TRANSACTION;
     println!(
         "tpcb on PostgreSQL {}: a backlog of {} transactions, {rows} rows",

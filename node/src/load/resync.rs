@@ -1,0 +1,64 @@
+//! Records on a target that tables are to be copied again.
+
+use super::plan::{every_table, other_fillers};
+use crate::manager::TargetSite;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use trailgate_config::Pattern;
+use trailgate_databases::Cancel;
+use trailgate_protocol::fault::Fault;
+use trailgate_protocol::schema::Table;
+
+pub fn no_such_table(pattern: &Pattern) -> Fault {
+    Fault::definite("the route has loaded no such table")
+        .table(pattern.as_str())
+        .remedy("name it as the source does, or leave out --table to copy every table")
+}
+
+/// `sites` are routes into one database. With no `patterns` all their tables are meant, and they start afresh.
+///
+/// Where several sources fill one table with nothing to tell their rows apart, no load may empty it. So
+/// it is emptied here, and only together with marking it for all of them.
+pub fn request_resync(sites: &[Arc<TargetSite>], patterns: &[Pattern]) -> Result<(), Fault> {
+    let Some(first) = sites.first() else { return Ok(()) };
+    let mut target = first.connect(&Cancel::default())?;
+    target.set_up()?;
+    let (mut chosen, mut emptied) = (Vec::new(), BTreeSet::new());
+    for route in sites.iter().map(|site| &site.route) {
+        let loaded = target.of_route(&route.id.key()).progress()?.tables.into_iter().map(|loaded| loaded.table);
+        for table in
+            loaded.filter(|table| patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&table.name)))
+        {
+            let fillers = if table.name == every_table() {
+                Vec::new()
+            } else {
+                other_fillers(route, &table.name, &mut *target, usize::MAX)?
+            };
+            if let Some(spared) = fillers.iter().find(|other| !sites.iter().any(|site| site.route.id == ***other)) {
+                return Err(Fault::definite("a table also holds another source's rows, which cannot be told apart")
+                    .table(&table.name)
+                    .cause(format!("{spared} fills it too"))
+                    .remedy("resync all of its sources at once, from one flow and without --from"));
+            }
+            emptied.extend((!fillers.is_empty()).then(|| table.name.clone()));
+            chosen.push((route.id.key(), table));
+        }
+    }
+    if let Some(unknown) = patterns.iter().find(|pattern| !chosen.iter().any(|(_, table)| pattern.matches(&table.name)))
+    {
+        return Err(no_such_table(unknown));
+    }
+
+    target.begin()?;
+    target.mark(&first.route.place.load_path.iter().map(String::as_str).collect::<Vec<_>>())?;
+    emptied.iter().try_for_each(|table| target.empty(table))?;
+    chosen.iter().try_for_each(|(route, table)| target.of_route(route).mark_for_reload(table))?;
+    let afresh = || sites.iter().filter(|_| patterns.is_empty());
+    for site in afresh() {
+        let mut ledger = target.of_route(&site.route.id.key());
+        ledger.mark_for_reload(&Table::named(every_table()))?;
+        ledger.drop_checkpoint()?;
+    }
+    target.commit()?;
+    afresh().try_for_each(|site| site.forget_trail())
+}
