@@ -158,3 +158,31 @@ fn a_trigger_that_cuts_its_statement_short_fires_after_ours() -> Result<()> {
     cluster.source.run("UPDATE t SET v = 2")?;
     cluster.converge().map(drop)
 }
+
+/// Steps of SQLite's virtual machine are counted, so this is no timing.
+#[test]
+fn no_trigger_reads_a_whole_table() -> Result<()> {
+    let sql = format!(
+        "CREATE TABLE r (id bigint NOT NULL PRIMARY KEY, tag text COLLATE NOCASE UNIQUE, n integer NOT NULL);
+         CREATE UNIQUE INDEX partial ON r (n + 1) WHERE n > 0; INSERT INTO r SELECT n, 't' || n, n FROM {0};
+         CREATE TABLE w (a text, b integer, n integer NOT NULL UNIQUE, PRIMARY KEY (a, b)) WITHOUT ROWID; INSERT INTO w SELECT 'a', n, n FROM {0}",
+        trailgate_chaos_tests::workload::series(5000)
+    );
+    let mesh = crate::peers(&[Sqlite; 2], &sql, "table.r.delta = ['n']")?;
+    mesh["a"].run("UPDATE r SET tag = tag || 'x'; UPDATE w SET n = -n")?;
+    let connection = rusqlite::Connection::open(mesh["a"].path()?)?;
+    let statements = [
+        "REPLACE INTO r VALUES (9000, 't1x', 9000)",
+        "UPDATE r SET id = 9001, n = 9001 WHERE id = 2",
+        "DELETE FROM r WHERE id = 3",
+        "REPLACE INTO w VALUES ('b', 1, -1)",
+        "UPDATE w SET a = 'c' WHERE a = 'a' AND b = 2",
+        "DELETE FROM w WHERE n = -3",
+    ];
+    for sql in statements {
+        let mut statement = connection.prepare(sql)?;
+        assert_eq!(statement.execute([])?, 1);
+        assert!(statement.get_status(rusqlite::StatementStatus::VmStep) < 3000, "{sql}");
+    }
+    mesh.converge().map(drop)
+}

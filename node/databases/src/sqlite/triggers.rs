@@ -244,15 +244,18 @@ impl Triggers<'_> {
             _ => String::new(),
         };
         let (not_itself, not_its_victim) = (other_than_old(self.locator(&table)), other_than_old(self.noted_locator()));
-        format!(
-            "DELETE FROM {prefix}displaced WHERE at <> {NOW} OR (table_number = {number} AND {still_there}{not_its_victim});\n\
-             INSERT INTO {prefix}displaced (at, table_number, action, row_id, {}) SELECT {NOW}, {number}, '{action}', {}, {} \
-             FROM {table} WHERE ({}){not_itself};",
-            slots("old", self.all()).join(", "),
-            self.relation.rowid.unwrap_or("NULL"),
-            self.of(&table, self.all()).join(", "),
-            clashes.join(" OR ")
-        )
+        // One statement for each index: given them all in one OR, the planner may read the whole table.
+        let notes = join(clashes.iter().enumerate(), "\n", |(nth, clash)| {
+            format!(
+                "INSERT INTO {prefix}displaced (at, table_number, action, row_id, {}) SELECT {NOW}, {number}, '{action}', {}, {} \
+                 FROM {table} WHERE {clash}{}{not_itself};",
+                slots("old", self.all()).join(", "),
+                self.relation.rowid.unwrap_or("NULL"),
+                self.of(&table, self.all()).join(", "),
+                join(&clashes[..nth], "", |noted| format!(" AND NOT coalesce({noted}, 0)"))
+            )
+        });
+        format!("DELETE FROM {prefix}displaced WHERE at <> {NOW} OR (table_number = {number} AND {still_there}{not_its_victim});\n{notes}")
     }
 
     /// `applies` says whether this statement's BEFORE trigger ran, and `arrived` whether the row is new to its place.
