@@ -8,7 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
+use trailgate_protocol::fault::Fault;
 use trailgate_protocol::link::RouteId;
+use trailgate_protocol::schema::TableName;
 use trailgate_protocol::source_column::SourceColumn;
 use trailgate_protocol::status::ActorId;
 
@@ -88,6 +90,13 @@ impl Route {
             Some(peering) => !path.any(|database| peering.peers.iter().any(|peer| peer == database)),
             None => !path.any(|database| database == self.id.to),
         }
+    }
+
+    /// Refuses a table that the flow names and that is not among `existing`: most likely it is misspelt.
+    pub fn check_names(&self, existing: &[TableName]) -> Result<(), Fault> {
+        self.selection.check_names(existing)?;
+        let with_rules = self.peering.iter().flat_map(|peering| peering.patterns()).cloned().collect();
+        Selection { tables: Some(with_rules), except: Vec::new() }.check_names(existing)
     }
 
     /// What its two ends must agree on.

@@ -51,8 +51,8 @@ impl Selection {
             false => table.to_string(),
         };
         let remedy = match likely_spelling(&missing.text, &existing.iter().map(spell).collect::<Vec<_>>()) {
-            Some(likely) => format!("correct `tables`: did you mean {likely}?"),
-            None => "create it, or take it out of `tables`".into(),
+            Some(likely) => format!("correct the cluster file: did you mean {likely}?"),
+            None => "create it, or take it out of the cluster file".into(),
         };
         Err(Fault::definite("the source has no such table").table(&missing.text).remedy(remedy))
     }

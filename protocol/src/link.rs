@@ -199,7 +199,7 @@ pub enum Command {
         limit: u32,
     },
     /// On a target's node: stop collecting from the route's lost source, and fetch what that sent to the
-    /// peers `via`. The reply says where the collected trail then ends, unless the target awaits a load.
+    /// peers `via`. The reply is [`Outcome::Collected`], unless the target awaits a load.
     CatchUp {
         route: RouteId,
         via: Vec<String>,
@@ -218,4 +218,6 @@ pub enum Outcome {
     Status(NodeStatus),
     Now(Checkpoint),
     Conflicts(Conflicts),
+    /// Where a collected trail ends, and the furthest that a load of one of its tables has gone.
+    Collected([Position; 2]),
 }

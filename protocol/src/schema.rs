@@ -132,9 +132,18 @@ pub struct Definition {
     pub indexes: Vec<Index>,
     /// Generated columns whose values the source's log does not carry.
     pub unlogged_columns: Vec<String>,
+    /// One for each of the table's columns.
+    pub traits: Vec<Traits>,
     /// For a target of the same engine.
     pub recipe: Recipe,
     pub estimated_rows: u64,
+}
+
+/// What a column has beyond its type.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traits {
+    /// Names the rule by which different texts are equal here, if there is one.
+    pub equality: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -42,6 +42,7 @@ impl SourceColumn {
         }
         self.add_to_table(table);
         definition.not_null.push(at);
+        definition.traits.push(Default::default());
         let unique = definition.indexes.iter_mut().filter(|index| index.unique).map(|index| &mut index.columns);
         unique.chain([&mut definition.primary_key]).filter(|key| !key.is_empty()).for_each(|key| key.insert(0, at));
         definition.recipe.before_rows.clear();

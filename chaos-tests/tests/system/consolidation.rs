@@ -65,6 +65,12 @@ fn without_it_a_clash_is_reported_and_nothing_is_overwritten(engine: Engine) -> 
     mesh.run(&["resync", "main", "--yes"])?;
     mesh.wait()?;
     assert_eq!(hub.show("SELECT * FROM t")?, "1|100 2|2 3|3");
+
+    mesh.run(&["retire", "b", "--yes"])?;
+    mesh.command(&["resync", "main", "--yes"])?.expect(2, &["that source is gone"])?;
+    hub.run("DELETE FROM t")?;
+    mesh.run(&["resync", "main", "--yes"]).and_then(|_| mesh.wait())?;
+    assert_eq!(hub.show("SELECT * FROM t")?, "3|3");
     Ok(())
 }
 

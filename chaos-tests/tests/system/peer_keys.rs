@@ -49,8 +49,11 @@ fn a_key_that_sqlite_chose_twice_stops_the_routes_and_loses_no_row() -> Result<(
     for peer in ["a", "b"] {
         mesh[peer].run("INSERT INTO t (v) VALUES (0)").and_then(|()| mesh.wait())?;
     }
-    mesh.apart(&[("a", "INSERT INTO t (v) VALUES (1)"), ("b", "INSERT INTO t (v) VALUES (2)")])?;
-    mesh.stops(&["two peers gave one key to different rows", "id = 3"])?;
+    mesh.apart(&[("a", "INSERT INTO t (v) VALUES (1)"), ("b", "INSERT INTO t VALUES (3, 2)")])?;
+    for from in ["a", "b"] {
+        mesh.command(&["wait", "main", "--from", from])?
+            .expect(1, &["two peers gave one key to different rows", "id = 3"])?;
+    }
     mesh["a"].run("UPDATE t SET id = 31 WHERE id = 3")?;
     mesh["b"].run("UPDATE t SET id = 32 WHERE id = 3")?;
     mesh.run(&["start"])?;
@@ -85,7 +88,7 @@ fn a_clash_on_a_second_unique_index_stops_until_it_is_mended(a: Engine, b: Engin
         "CREATE TABLE u (id integer PRIMARY KEY, seat integer UNIQUE); INSERT INTO u VALUES (8, 1), (9, 2)",
         "",
     )?;
-    mesh.run(&["check"])?.expect(0, &["unique index"])?;
+    mesh.run(&["check"])?.expect(0, &["clash in the index"])?;
     mesh["b"].run("BEGIN; UPDATE u SET seat = 0 WHERE id = 8; UPDATE u SET seat = 1 WHERE id = 9; UPDATE u SET seat = 2 WHERE id = 8; COMMIT")?;
     mesh.converge()?;
     mesh.apart(&[("a", "INSERT INTO u VALUES (1, 10)"), ("b", "INSERT INTO u VALUES (2, 10)")])?;
@@ -207,5 +210,57 @@ fn every_way_of_writing_to_sqlite_gets_versions() -> Result<()> {
         "1|t2|16 30|n30|10 4|t3|11 6|t6|111"
     );
     assert!(mesh.conflicts("b")?.is_empty());
+    Ok(())
+}
+
+#[test]
+fn keys_that_two_engines_would_not_hold_alike_are_refused_or_stop() -> Result<()> {
+    let sql =
+        "CREATE TABLE k (name TEXT COLLATE NOCASE NOT NULL PRIMARY KEY); CREATE TABLE f (x REAL NOT NULL PRIMARY KEY)";
+    new_peers(&[Sqlite, Postgres], sql, "")?
+        .command(&["check"])?
+        .expect(2, &["as NOCASE", "compare values of type REAL differently"])?;
+
+    let mesh = peers(
+        &[Postgres, Sqlite],
+        "CREATE TABLE u (id uuid, at timestamptz, list integer[], PRIMARY KEY (id, at))",
+        "",
+    )?;
+    mesh["a"].run("INSERT INTO u VALUES (gen_random_uuid(), '2030-01-01 10:00:00.5+02', '{1,2}')")?;
+    mesh.wait()?;
+    mesh["b"].run("UPDATE u SET list = '{3}'; INSERT INTO u SELECT id, '2030-01-02 10:00:00+00:00', NULL FROM u")?;
+    assert_eq!(mesh.converge()?, 2);
+    mesh["b"]
+        .run("INSERT INTO u VALUES ('BBBBBBBB-0000-0000-0000-000000000001', '2030-01-02 10:00:00+00:00', NULL)")?;
+    mesh.stops(&["spelt in a way", "BBBBBBBB"])?;
+    mesh.run(&["resync", "main", "--from", "b", "--yes"])?;
+    mesh.stops(&["spelt in a way"])?;
+    mesh["b"].run("UPDATE u SET id = lower(id)")?;
+    mesh.run(&["resync", "main", "--from", "b", "--yes"])?;
+    assert_eq!(mesh.converge()?, 3);
+    Ok(())
+}
+
+#[test]
+fn a_truncate_counts_only_if_its_trigger_ran() -> Result<()> {
+    let sql = "CREATE TABLE p (id integer PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (5); \
+               CREATE TABLE p2 PARTITION OF p DEFAULT; INSERT INTO p VALUES (1), (7)";
+    let mesh = peers(&[Postgres; 2], sql, "")?;
+    mesh["a"].run("TRUNCATE p1")?;
+    assert_eq!(mesh.converge()?, 1);
+    mesh["a"].run("ALTER TABLE p2 DISABLE TRIGGER ALL; TRUNCATE p; ALTER TABLE p2 ENABLE TRIGGER ALL")?;
+    mesh.stops(&["truncated with its triggers off"])
+}
+
+#[test]
+fn blocks_of_ids_stay_apart_and_unchecked_constraints_are_refused() -> Result<()> {
+    let sql = "CREATE SEQUENCE q INCREMENT 32; CREATE TABLE s (id bigint PRIMARY KEY DEFAULT nextval('q')); CREATE TABLE tiny (id smallserial PRIMARY KEY)";
+    let mesh = peers(&[Postgres; 2], sql, "")?;
+    let (a, b) = (mesh["a"].number("SELECT nextval('q')")?, mesh["b"].number("SELECT nextval('q')")?);
+    assert!(a.abs_diff(b) >= 32, "{a} and {b}");
+    mesh["a"].run("CREATE TABLE d (id integer PRIMARY KEY, s integer UNIQUE DEFERRABLE)")?;
+    mesh.command(&["check"])?.expect(2, &["NOT DEFERRABLE", "only about 2047 values"])?;
+    mesh.run(&["teardown", "--yes"])?;
+    assert_eq!(mesh["a"].show("SELECT increment_by FROM pg_sequences")?, "1 32");
     Ok(())
 }

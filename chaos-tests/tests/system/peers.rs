@@ -182,3 +182,25 @@ fn three_peers_converge_through_kills_and_partitions() -> Result<()> {
     trailgate_chaos_tests::chaos::peers::play(&trailgate_chaos_tests::servers::newest()?, 1, |round| round < 8)
         .map(drop)
 }
+
+#[test]
+fn a_write_that_no_load_covers_stops_the_route() -> Result<()> {
+    let sql = format!("{T} INSERT INTO t VALUES (1, 1)");
+    let mut mesh = new_peers(&[Sqlite; 2], &sql, "load = 'none'")?;
+    mesh["b"].run(&sql)?;
+    mesh.start("a").and_then(|()| mesh.await_state("capture", "running"))?;
+    mesh["a"].run("INSERT INTO t VALUES (2, 2)")?;
+    mesh.start("b")?;
+    mesh.stops(&["before the peers had begun"])
+}
+
+#[test]
+fn one_resync_forgets_a_table_that_every_peer_dropped() -> Result<()> {
+    let mesh = peers(&[Postgres, Sqlite], &format!("{T} CREATE TABLE gone (id integer PRIMARY KEY)"), "")?;
+    ["a", "b"].iter().try_for_each(|peer| mesh[peer].run("DROP TABLE gone"))?;
+    mesh.stops(&["dropped or renamed"])?;
+    mesh.run(&["resync", "main", "--from", "a", "--table", "gone", "--yes"])?;
+    mesh["b"].run("INSERT INTO t VALUES (1, 1)")?;
+    assert_eq!(mesh.converge()?, 1);
+    Ok(())
+}

@@ -1,5 +1,6 @@
 //! Matches a source table's columns to a target's, by name, and says which values need fitting.
 
+use crate::TargetScope;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::fold::Folding;
 use trailgate_protocol::row::Cell;
@@ -24,8 +25,7 @@ pub(crate) struct Binding<E> {
     pub columns: Vec<TargetColumn<E>>,
     /// The column has the same type on both sides, so its cells pass as they are.
     pub same_type: Vec<bool>,
-    /// One that only the target has.
-    own_column: Option<String>,
+    has_own_columns: bool,
 }
 
 /// The one of `names` that is `wanted`, or else the only one that is but for letter case.
@@ -44,7 +44,7 @@ pub(crate) fn unlogged_column(table: &Table, column: &str) -> Fault {
 }
 
 impl<E: Clone> Binding<E> {
-    pub fn new(table: &Table, engine: &str, target: &[TargetColumn<E>]) -> Result<Self, Fault> {
+    pub fn new(table: &Table, engine: &str, target: &[TargetColumn<E>], scope: &TargetScope) -> Result<Self, Fault> {
         let mismatch = |column: &str, cause: String, remedy: &str| {
             Fault::definite("the target table does not match the source's")
                 .table(&table.name)
@@ -60,7 +60,10 @@ impl<E: Clone> Binding<E> {
             };
             let found = &target[index].column;
             let same = table.engine == engine && found.native_type == source.native_type && found.kind == source.kind;
-            if !same && found.kind == Kind::Opaque {
+            // Another engine's peer holds such values as the text that this engine gave it.
+            let is_sent_back =
+                scope.group.is_some() && table.engine != engine && matches!(source.kind, Kind::Text { .. });
+            if !same && found.kind == Kind::Opaque && !is_sent_back {
                 let cause = format!("{} may not be stored exactly as {}", source.native_type, found.native_type);
                 return Err(mismatch(
                     &source.name,
@@ -76,35 +79,34 @@ impl<E: Clone> Binding<E> {
             let cause = "the source has no such column, and the target's is NOT NULL with no default".into();
             return Err(mismatch(&unfilled.column.name, cause, "give it a default, or let it be NULL"));
         }
-        Ok(Self {
-            table: table.clone(),
-            columns,
-            same_type,
-            own_column: own.first().map(|(own, _)| own.column.name.clone()),
-        })
-    }
-
-    /// A winning row replaces the other whole, so peers must have the same columns.
-    pub fn check_for_peer(&self) -> Result<(), Fault> {
-        let Some(own) = &self.own_column else { return Ok(()) };
-        Err(Fault::definite("this peer's table has a column that the other's lacks")
-            .table(&self.table.name)
-            .column(own)
-            .remedy("give the table the same columns on every peer"))
+        // A winning row replaces the other whole, so peers must have the same columns.
+        if let Some((own, _)) = own.first().filter(|_| scope.group.is_some()) {
+            return Err(mismatch(
+                &own.column.name,
+                "the other peer has no such column".into(),
+                "give the table the same columns on every peer",
+            ));
+        }
+        Ok(Self { table: table.clone(), columns, same_type, has_own_columns: !own.is_empty() })
     }
 
     /// Refuses a target that could not take `definition`'s rows.
-    pub fn check(definition: &Definition, engine: &str, target: &[TargetColumn<E>]) -> Result<Self, Fault> {
+    pub fn check(
+        definition: &Definition,
+        engine: &str,
+        target: &[TargetColumn<E>],
+        scope: &TargetScope,
+    ) -> Result<Self, Fault> {
         let is_stored =
             |name: &&String| target.iter().any(|t| !t.generated && t.column.name.eq_ignore_ascii_case(name));
         match definition.unlogged_columns.iter().find(is_stored) {
             Some(column) => Err(unlogged_column(&definition.table, column)),
-            None => Self::new(&definition.table, engine, target),
+            None => Self::new(&definition.table, engine, target, scope),
         }
     }
 
     pub fn folding(&self) -> Folding {
-        match (self.table.key.is_empty(), self.own_column.is_some()) {
+        match (self.table.key.is_empty(), self.has_own_columns) {
             (false, _) => Folding::ByKey(self.table.key.clone()),
             (true, false) => Folding::Multiset,
             // As a delete and an insert, an update would lose the columns that only the target has.

@@ -9,7 +9,6 @@ use trailgate_protocol::fault::Fault;
 use trailgate_protocol::schema::{Table, TableName};
 
 const FORMAT_VERSION: u16 = 1;
-pub(crate) const DELTA_MARK: &str = "its delta columns changed";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Capturing {
@@ -45,14 +44,8 @@ impl Entry {
         entry.ok_or_else(crate::ledger::unreadable_record)
     }
 
-    /// A table that is no longer shared between peers has not changed for its other routes.
-    fn is_unshared(&self, words: &str) -> bool {
-        words == DELTA_MARK && !self.marks.contains_key(words)
-    }
-
     fn how_changed(&self, now: &Entry, still_logged: bool) -> Option<String> {
-        let changed_mark =
-            || self.marks.iter().find(|(words, value)| now.marks.get(*words) != Some(value) && !now.is_unshared(words));
+        let changed_mark = || self.marks.iter().find(|(words, value)| now.marks.get(*words) != Some(value));
         let rewritten = self.rewrite_signs.iter().zip(&now.rewrite_signs).all(|(before, after)| before != after);
         match (self.capturing, now.capturing) {
             (Capturing::Yes, Capturing::Yes) => (self.table.difference(&now.table))

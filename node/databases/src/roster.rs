@@ -33,8 +33,7 @@ pub trait Roster {
     /// writes. Returns the member's generation.
     fn enter_group(&mut self) -> Result<Option<i64>, Fault>;
     fn shared_tables(&mut self) -> Result<Vec<SharedTable>, Fault>;
-    /// A table that is there already keeps the names of its objects, so this returns what was saved.
-    fn save_shared(&mut self, shared: &SharedTable) -> Result<SharedTable, Fault>;
+    fn save_shared(&mut self, shared: &SharedTable) -> Result<(), Fault>;
     fn forget_shared(&mut self, shared: &SharedTable) -> Result<(), Fault>;
     /// Differs after any write that this peer's application commits to the table.
     fn own_writes(&mut self, shared: &SharedTable) -> Result<TextRow, Fault>;
@@ -139,7 +138,7 @@ impl<T: LedgerSql> Roster for T {
         let sql = format!(
             "INSERT INTO {peers} AS saved (cluster, flow, format, peer, number, loading_from, founders, retired, floor, generation) \
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, 0) ON CONFLICT (cluster, flow) DO UPDATE SET \
-             loading_from = excluded.loading_from, retired = excluded.retired, generation = saved.generation + 1, \
+             loading_from = excluded.loading_from, founders = excluded.founders, retired = excluded.retired, generation = saved.generation + 1, \
              floor = CASE WHEN excluded.floor > saved.floor THEN excluded.floor ELSE saved.floor END"
         );
         let (number, floor) = (member.number.to_string(), member.floor.to_string());
@@ -161,11 +160,7 @@ impl<T: LedgerSql> Roster for T {
         Ok(all_shared(self)?.into_iter().filter(|shared| shared.flow == flow).collect())
     }
 
-    fn save_shared(&mut self, shared: &SharedTable) -> Result<SharedTable, Fault> {
-        let mut shared = shared.clone();
-        if let Some(earlier) = all_shared(self)?.into_iter().find(|earlier| earlier.name == shared.name) {
-            shared.id = earlier.id;
-        }
+    fn save_shared(&mut self, shared: &SharedTable) -> Result<(), Fault> {
         let sql = format!(
             "INSERT INTO {} (id, cluster, entry, schema_name, table_name) VALUES ($1, $2, $3, $4, $5) \
              ON CONFLICT (id) DO UPDATE SET entry = excluded.entry",
@@ -173,7 +168,7 @@ impl<T: LedgerSql> Roster for T {
         );
         let (cluster, entry) = (self.scope().cluster.clone(), serde_json::to_string(&shared).unwrap_or_default());
         self.change(&sql, &[&shared.id, &cluster, &entry, &shared.name.schema, &shared.name.name])?;
-        next_generation(self).map(|()| shared)
+        next_generation(self)
     }
 
     fn forget_shared(&mut self, shared: &SharedTable) -> Result<(), Fault> {

@@ -32,6 +32,8 @@ pub struct SharedTable {
     pub(crate) peer: String,
     /// This peer's residue class of generated ids.
     pub(crate) number: u8,
+    /// It was loaded from a peer that shared it already.
+    pub is_copy: bool,
     /// This database's name for it.
     pub name: TableName,
     /// Lower case, and sorted.
@@ -53,10 +55,13 @@ pub struct Found {
 }
 
 pub trait Versions {
+    /// As its tables' descriptions name it.
+    fn engine(&self) -> &'static str;
     /// The table here that `table` would land in. Changes nothing.
     fn describe(&mut self, table: &TableName) -> Result<Option<Definition>, Fault>;
     /// Refuses a table that cannot be shared from here, and returns warnings. Changes nothing.
-    fn check_sharing(&mut self, definition: &Definition, policy: &Policy) -> Result<Vec<String>, Fault>;
+    /// `number` is this peer's residue class of generated ids.
+    fn check_sharing(&mut self, definition: &Definition, policy: &Policy, number: u8) -> Result<Vec<String>, Fault>;
     fn version_table(&self, shared: &SharedTable) -> TableName;
     /// Whether every write to the table gets a version.
     fn is_versioned(&mut self, shared: &SharedTable) -> Result<bool, Fault>;
@@ -107,13 +112,15 @@ pub(crate) fn place(table: &Table, column: &str) -> Result<usize, Fault> {
 }
 
 impl SharedTable {
-    pub fn new(flow: &str, peer: &str, number: u8, table: &Table, policy: &Policy) -> Self {
+    pub fn new([cluster, flow, peer]: [&str; 3], number: u8, table: &Table, policy: &Policy) -> Self {
+        let name = format!("{cluster}\0{}\0{}", table.name.schema, table.name.name);
         Self {
             format: FORMAT_VERSION,
-            id: format!("{:012x}", fastrand::u64(..1 << 48)),
+            id: hex::encode(&ring::digest::digest(&ring::digest::SHA256, name.as_bytes()).as_ref()[..8]),
             flow: flow.into(),
             peer: peer.into(),
             number,
+            is_copy: false,
             name: table.name.clone(),
             key: Self::key_of(table),
             policy: policy.clone(),
@@ -146,11 +153,6 @@ impl SharedTable {
         let key = key.map(|(nth, column)| Column { name: format!("k{nth}"), ..table.columns[column].clone() });
         let columns: Vec<Column> = own.into_iter().chain(key).collect();
         Ok(Table { name, engine: table.engine.clone(), key: (WRITES..columns.len()).collect(), columns })
-    }
-
-    /// Peers must agree on these, so a change to them is one that capture reports.
-    pub(crate) fn mark(&self) -> (String, String) {
-        (crate::drift::DELTA_MARK.into(), self.policy.delta.join(","))
     }
 }
 
@@ -241,6 +243,6 @@ pub(crate) fn check_policy(
 /// A clash on such an index cannot be settled by a rule about keys.
 pub(crate) fn second_unique_warning(table: &TableName, index: &str) -> String {
     format!(
-        "{table}: should two peers give different rows one value of the unique index {index}, their routes will stop"
+        "{table}: should two peers give different rows values that clash in the index {index}, their routes will stop"
     )
 }

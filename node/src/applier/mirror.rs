@@ -31,7 +31,7 @@ impl<'s> Mirror<'_, 's> {
             let what = match self.route.truncate {
                 TruncatePolicy::Ignore => continue,
                 TruncatePolicy::Stop => "a table was truncated, and the flow says to stop at that",
-                TruncatePolicy::Apply if crate::load::is_filled_by_others(self.route, name, target)? => {
+                TruncatePolicy::Apply if !crate::load::other_fillers(self.route, name, target)?.is_empty() => {
                     "a table was truncated, and without `source_column` its rows cannot be told from other sources'"
                 }
                 TruncatePolicy::Apply => {

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use trailgate_databases::{SharedTable, Target};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::fold::{Folding, Slot};
+use trailgate_protocol::peers::Spellings;
 use trailgate_protocol::position::Position;
 use trailgate_protocol::schema::{Table, TableName};
 
@@ -27,6 +28,7 @@ pub(super) struct Bound {
     /// In the version table's order.
     pub version_key: Vec<usize>,
     pub delta: Vec<usize>,
+    pub spellings: Spellings,
 }
 
 #[derive(Default)]
@@ -82,15 +84,26 @@ impl PeerTable {
         if let Some(bound) = &self.bound {
             return bound.table.difference(described).map_or(Ok(()), |how| Err(changed(&described.name, &how)));
         }
-        if !target.is_versioned(&self.shared)? {
+        let (own, is_versioned) = (target.describe(&self.shared.name)?, target.is_versioned(&self.shared)?);
+        let Some(own) = own.filter(|_| is_versioned) else {
             return Err(changed(&self.shared.name, "this peer's table was dropped, rebuilt or given another key"));
-        }
-        let version_key = self.shared.key_in(described)?;
+        };
+        let columns = self.shared.key_in(described).and_then(|key| Ok((key, self.shared.delta_in(described)?)));
+        let (version_key, delta) =
+            columns.map_err(|_| changed(&described.name, "a key or delta column was dropped or renamed"))?;
         let mut table = Table { key: version_key.clone(), ..described.clone() };
         table.key.sort_unstable();
         let (slot, folding) = target.bind(&table)?;
         let (versions, _) = target.bind(&self.shared.version_rows(target.version_table(&self.shared), &table)?)?;
-        self.bound = Some(Bound { delta: self.shared.delta_in(&table)?, table, slot, folding, versions, version_key });
+        self.bound = Some(Bound {
+            delta,
+            spellings: Spellings::new(&table, &own.table),
+            table,
+            slot,
+            folding,
+            versions,
+            version_key,
+        });
         Ok(())
     }
 }

@@ -8,17 +8,17 @@ use super::conflicts::{self, Met};
 use super::group::{Added, Changes};
 use super::peer_tables::{Bound, PeerTables, changed};
 use foldhash::HashMap;
-use trailgate_config::Selection;
+use trailgate_config::{LoadMode, Route};
 use trailgate_databases::{Found, Target, WriteFault, version_row};
 use trailgate_protocol::batch::Contents;
-use trailgate_protocol::fault::Fault;
+use trailgate_protocol::fault::{Fault, Recovery};
 use trailgate_protocol::fold::{Fold, Folding, SetAction, Step};
 use trailgate_protocol::peers::{Effect, Held, Versioned, Write};
 use trailgate_protocol::record::{Record, name_row};
 use trailgate_protocol::row::{Row, RowBuf};
 
 pub(super) struct Resolver<'a, 's> {
-    selection: &'s Selection,
+    route: &'s Route,
     tables: &'s mut PeerTables,
     is_ordered: bool,
     locks: bool,
@@ -135,10 +135,10 @@ fn settle<'w>(
 }
 
 impl<'s> Resolver<'_, 's> {
-    pub fn new(selection: &'s Selection, tables: &'s mut PeerTables, is_ordered: bool, locks: bool) -> Self {
+    pub fn new(route: &'s Route, tables: &'s mut PeerTables, is_ordered: bool, locks: bool) -> Self {
         let (batch, mentions, versions, changes) = Default::default();
         let writes = tables.tables.iter().map(|_| Vec::new()).collect();
-        Self { selection, tables, is_ordered, locks: locks || is_ordered, batch, mentions, versions, writes, changes }
+        Self { route, tables, is_ordered, locks: locks || is_ordered, batch, mentions, versions, writes, changes }
     }
 }
 
@@ -159,7 +159,7 @@ impl<'a> Changes<'a> for Resolver<'a, '_> {
         let (described, (index, is_bound)) = (&batch.tables[id as usize], &mut self.mentions[id as usize]);
         let Some(index) = *index else {
             let is_news = matches!(record, Record::TableAdded { .. }) || !versions.is_empty();
-            return Ok(if is_news && self.selection.includes(&described.name) {
+            return Ok(if is_news && self.route.selection.includes(&described.name) {
                 Added::NewTable
             } else {
                 Added::Nothing
@@ -168,18 +168,24 @@ impl<'a> Changes<'a> for Resolver<'a, '_> {
         let table = &mut self.tables.tables[index];
         match record {
             _ if at <= table.loaded_at.as_str() => Ok(Added::Nothing),
-            // With no version, it was written before its peer was loaded, and that load has undone it.
             Record::Row { change, .. } if !versions.is_empty() => {
                 if !std::mem::replace(is_bound, true) {
                     table.bind(described, target)?;
                 }
                 let named = |fault: Fault| fault.table(&described.name).key(name_row(described, change.subject()));
                 let (gone, write) = Write::split(change, versions).map_err(named)?;
+                table.bound().map_or(Ok(()), |bound| bound.spellings.check(&bound.table, write.row.row()))?;
                 self.writes[index].extend(gone.into_iter().chain([write]).map(|write| (self.changes, write)));
                 self.changes += 1;
                 Ok(Added::Change)
             }
+            Record::Row { .. } if self.route.load == LoadMode::None && table.loaded_at.as_str().is_empty() => {
+                Err(Fault::new(Recovery::Resync, "a table was written to before the peers had begun to share it")
+                    .table(&described.name)
+                    .cause("with load = \"none\", no copy makes up for that"))
+            }
             Record::TableChanged { how, .. } => Err(changed(&described.name, how)),
+            // Any other row with no version was written before a load, which has undone it or brought it.
             // A truncate comes after the deletes that it was turned into.
             _ => Ok(Added::Nothing),
         }

@@ -248,7 +248,7 @@ impl<'a> Streamer<'a> {
             None => reader.write(group, &mut Mirror::new(route, &mut self.tables, is_ordered)),
             Some(peer) => {
                 let locks = peer.locks_keys();
-                reader.write(group, &mut Resolver::new(&route.selection, &mut peer.tables, is_ordered, locks))
+                reader.write(group, &mut Resolver::new(route, &mut peer.tables, is_ordered, locks))
             }
         }?;
         *changes += written.changes;

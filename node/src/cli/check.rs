@@ -11,6 +11,9 @@ use trailgate_databases::{Cancel, Findings, Survey, Target};
 use trailgate_protocol::fault::{Fault, Recovery, printable};
 use trailgate_protocol::link::RouteId;
 
+const SHARING: &str = "Not shown: each shared table gets a version table and triggers, has its whole old rows logged, \
+                       and has the sequences of its unique columns interleaved";
+
 #[derive(clap::Args)]
 pub(super) struct Options {
     /// Only this node's databases; by default, those of every node
@@ -124,7 +127,7 @@ fn check_databases(host: &Host, nodes: &[String], cluster_id: &str) -> Outcome<V
             let mut target = database.target(&TargetSite::scope(cluster, cluster_id, route), &Cancel::default())?;
             section.add(target.check()?);
             if let (Some(peering), Some((own, _))) = (&route.peering, surveys.get(to)) {
-                check_peer(route, peering, own, &mut *target, section);
+                check_peer(route, peering, own, &mut *target, section)?;
             }
             check_target(route, &mut *target, surveys.get(from), section)
         }));
@@ -133,7 +136,7 @@ fn check_databases(host: &Host, nodes: &[String], cluster_id: &str) -> Outcome<V
 }
 
 fn check_selection(route: &Route, survey: &Survey, section: &mut Section) {
-    section.problems.extend(route.selection.check_names(&survey.names).err());
+    section.problems.extend(route.check_names(&survey.names).err());
     let rules = route.peering.iter().flat_map(|peering| peering.patterns());
     let patterns = route.selection.tables.iter().flatten().chain(&route.selection.except).chain(rules);
     for idle in patterns.filter(|pattern| !survey.names.iter().any(|name| pattern.matches(name))) {
@@ -142,13 +145,21 @@ fn check_selection(route: &Route, survey: &Survey, section: &mut Section) {
 }
 
 /// `own` are the peer's own tables.
-fn check_peer(route: &Route, peering: &Peering, own: &Survey, target: &mut dyn Target, section: &mut Section) {
+fn check_peer(
+    route: &Route,
+    peering: &Peering,
+    own: &Survey,
+    target: &mut dyn Target,
+    section: &mut Section,
+) -> Result<(), Fault> {
+    let number = crate::peers::own_number(route, target)?;
     for definition in chosen_tables(route, own).0 {
-        match target.check_sharing(&definition, peering.policy(&definition.table.name)) {
+        match target.check_sharing(&definition, peering.policy(&definition.table.name), number) {
             Ok(warnings) => section.warnings.extend(warnings),
             Err(fault) => section.problems.push(fault),
         }
     }
+    Ok(())
 }
 
 fn check_target(
@@ -157,6 +168,13 @@ fn check_target(
     survey: Option<&(Survey, String)>,
     section: &mut Section,
 ) -> Result<(), Fault> {
+    if let Some(peering) = &route.peering {
+        section.sql.push(format!("-- {SHARING}"));
+        if peering.seed == route.id.to {
+            section.notes.push("if the flow is new, the other peers are loaded from this one".into());
+            return survey.map_or(Ok(()), |(_, identity)| check_distinct(identity, target));
+        }
+    }
     let Some((survey, source_identity)) = survey else {
         section.notes.push("its tables were not checked against the source's, which was not read".into());
         return Ok(());
@@ -166,10 +184,6 @@ fn check_target(
     let (count, mut created, mut needs) = (tables.len(), 0, HashSet::new());
     let jobs = match &route.peering {
         None => plan(route, tables, &progress, target),
-        Some(peering) if peering.seed == route.id.to => {
-            section.notes.push("it is the seed, from which the others are loaded".into());
-            return Ok(());
-        }
         Some(_) => crate::peers::plan(route, tables, &[], true, target)?,
     };
     for job in jobs {
@@ -190,7 +204,8 @@ fn check_target(
             Err(fault) => section.problems.push(fault),
         }
     }
-    section.notes.push(format!("{count} tables, of which {created} will be created"));
+    let more = if route.place.awaits_tables { ", and those that its source has yet to be given" } else { "" };
+    section.notes.push(format!("{count} tables, of which {created} will be created{more}"));
     Ok(())
 }
 

@@ -14,6 +14,8 @@ use trailgate_protocol::status::State;
 /// For a capture that has just been mended to come up.
 const PATIENCE: Duration = Duration::from_secs(30);
 
+const SETTLE: Duration = Duration::from_secs(5);
+
 #[derive(clap::Args)]
 #[command(mut_arg("flow", |flow| flow.required(true).help("The flow")))]
 pub(super) struct Options {
@@ -41,8 +43,14 @@ pub(super) async fn run(host: &Host, options: &Options) -> Outcome {
     confirm(&format!("This deletes the rows of {tables} in {targets}, and copies the source's.{loss}"), options.yes)?;
 
     let client = host.client()?;
-    let statuses = Statuses::of_all(&client).await;
+    client.statuses().await;
     routes.retain(|route| client.is_live(&route.id));
+    // A route back that is about to stop must be seen to have stopped.
+    for route in routes.iter().filter(|_| is_peers) {
+        let back = host.cluster.choose(Some(&route.id.flow), Some(&route.id.to), Some(&route.id.from))?;
+        drop(super::wait::caught_up(&client, &back, Some(SETTLE), super::host::advise).await);
+    }
+    let statuses = Statuses::of_all(&client).await;
     if is_peers {
         peers(&statuses, &routes, &options.table).await?
     } else {

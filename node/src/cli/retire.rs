@@ -12,7 +12,7 @@ use std::time::Duration;
 use trailgate_config::Route;
 use trailgate_protocol::fault::Recovery;
 use trailgate_protocol::link::{self, Command};
-use trailgate_protocol::position::{Checkpoint, Position};
+use trailgate_protocol::position::Position;
 use trailgate_protocol::status::{ActorId, State};
 
 #[derive(clap::Args)]
@@ -59,7 +59,7 @@ pub(super) async fn run(host: &Host, options: &Options) -> Outcome {
 
 /// `routes` are those of one flow from one lost database.
 async fn drain(client: &Client, routes: &[&Route]) -> Outcome {
-    let mut ends: Vec<(&Route, Checkpoint)> = Vec::new();
+    let mut ends: Vec<(&Route, [Position; 2])> = Vec::new();
     for route in routes {
         insist(client, &route.target_node, Command::Start(vec![ActorId::Applier(route.id.clone())])).await?;
     }
@@ -70,16 +70,16 @@ async fn drain(client: &Client, routes: &[&Route]) -> Outcome {
             let others = routes.iter().filter(|other| is_relaying && route.peering.is_some() && other.id != route.id);
             let command =
                 Command::CatchUp { route: route.id.clone(), via: others.map(|other| other.id.to.clone()).collect() };
-            if let link::Outcome::Now(end) = insist(client, &route.target_node, command).await? {
+            if let link::Outcome::Collected(end) = insist(client, &route.target_node, command).await? {
                 ends.push((route, end));
             }
         }
     }
     let mut applied: Vec<(&Route, Position)> = Vec::new();
-    for (route, end) in ends {
-        let position = await_applier(client, route, end.position()).await?;
+    for (route, [end, loaded]) in ends {
+        let position = await_applier(client, route, &end).await?;
         say(format_args!("{} has applied what {} sent, up to {position}", route.id.to, route.id.from));
-        applied.extend(route.peering.is_some().then_some((route, position)));
+        applied.extend(route.peering.is_some().then_some((route, position.max(loaded))));
     }
     let Some((giver, furthest)) = applied.iter().max_by_key(|(_, position)| position) else { return Ok(()) };
     for (route, _) in applied.iter().filter(|(_, position)| position < furthest) {

@@ -10,8 +10,7 @@ mod resync;
 mod serve;
 
 pub use plan::{
-    Fill, Job, check_distinct, chosen_progress, chosen_tables, every_table, explain_clash, is_filled_by_others, job,
-    plan,
+    Fill, Job, check_distinct, chosen_progress, chosen_tables, every_table, explain_clash, job, other_fillers, plan,
 };
 pub use receive::{Lane, Loader, fetch_catalog};
 pub use resync::{no_such_table, request_resync};

@@ -1,6 +1,6 @@
 //! Decides what each table needs, before anything is written.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use trailgate_config::{LoadMode, Route};
 use trailgate_databases::{Presence, Progress, Survey, Target};
 use trailgate_protocol::fault::Fault;
@@ -57,16 +57,17 @@ pub fn chosen_progress(target: &mut dyn Target, route: &Route) -> Result<Progres
     Ok(Progress { checkpoint, tables })
 }
 
-/// The other routes that fill the table which `table` lands in, if no `source_column` keeps their rows apart.
-pub(super) fn other_fillers<'r>(
-    route: &'r Route,
+/// Those of `others` that have filled the table which `table` lands in, if no `source_column` keeps their rows apart.
+fn fillers(
+    route: &Route,
+    others: Vec<String>,
     table: &TableName,
     target: &mut dyn Target,
     most: usize,
-) -> Result<Vec<&'r RouteId>, Fault> {
-    let (destination, mut fillers) = (target.destination(table), Vec::new());
-    for other in route.place.shares_target_with.iter().filter(|_| route.source_column.is_none()) {
-        let loaded = target.of_route(&other.key()).progress()?.tables;
+) -> Result<Vec<String>, Fault> {
+    let (destination, own, mut fillers) = (target.destination(table), route.id.key(), Vec::new());
+    for other in others.into_iter().filter(|other| route.source_column.is_none() && *other != own) {
+        let loaded = target.of_route(&other).progress()?.tables;
         fillers
             .extend(loaded.iter().any(|loaded| target.destination(&loaded.table.name) == destination).then_some(other));
         if fillers.len() >= most {
@@ -76,8 +77,14 @@ pub(super) fn other_fillers<'r>(
     Ok(fillers)
 }
 
-pub fn is_filled_by_others(route: &Route, table: &TableName, target: &mut dyn Target) -> Result<bool, Fault> {
-    Ok(!other_fillers(route, table, target, 1)?.is_empty())
+fn sharers(route: &Route) -> impl Iterator<Item = String> {
+    route.place.shares_target_with.iter().map(RouteId::key)
+}
+
+/// The routes whose rows emptying the table would take too, also those that the cluster file no longer has.
+pub fn other_fillers(route: &Route, table: &TableName, target: &mut dyn Target) -> Result<Vec<String>, Fault> {
+    let others: BTreeSet<String> = target.routes()?.into_iter().chain(sharers(route)).collect();
+    fillers(route, others.into_iter().collect(), table, target, usize::MAX)
 }
 
 /// A job, or the reason against it, for each table that is not loaded. Changes nothing.
@@ -128,7 +135,7 @@ pub fn job(
         (LoadMode::None, _) if route.place.closes_ring && recipe.is_none() => Fill::Skip,
         (_, false) => Fill::Insert,
         // A key that another source has is then refused, and never overwritten.
-        (_, true) if is_filled_by_others(route, &table.name, target)? => Fill::Insert,
+        (_, true) if !fillers(route, sharers(route).collect(), &table.name, target, 1)?.is_empty() => Fill::Insert,
         (LoadMode::Replace, true) => Fill::Replace,
         (LoadMode::Merge, true) if !table.key.is_empty() => Fill::Merge,
         (LoadMode::Merge, true) => {

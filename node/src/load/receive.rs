@@ -13,9 +13,10 @@ use trailgate_protocol::encoding::Decompressor;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::fold::{SetAction, Slot, Step};
 use trailgate_protocol::link::{Catalog, RouteRequest, SnapshotHandle, Start};
+use trailgate_protocol::peers::Spellings;
 use trailgate_protocol::position::Checkpoint;
 use trailgate_protocol::row::RowBuf;
-use trailgate_protocol::schema::Table;
+use trailgate_protocol::schema::{Table, TableName};
 use trailgate_protocol::source_column::SourceColumn;
 use trailgate_protocol::status::{State, TableLoad};
 use trailgate_trail::failpoint::failpoint;
@@ -221,22 +222,30 @@ impl Lane<'_> {
         }
         if job.fill != Fill::Skip {
             let own = route.source_column.as_ref().map(|_| SourceColumn::remove_from(table));
-            self.copy_rows(own.as_ref().unwrap_or(table), slot, job.fill, true)?;
+            self.copy_rows(own.as_ref().unwrap_or(table), slot, job.fill, None)?;
         }
         self.target.build(&recipe.after_rows).map_err(not_created)?;
         self.target.mark(&[])
     }
 
-    /// `table` is the source's. Only rows that `are_counted` show in the load's progress.
-    pub fn copy_rows(&mut self, table: &Table, slot: Slot, fill: Fill, are_counted: bool) -> Result<(), Fault> {
+    /// `table` is the source's. `landing` is given for versions: it is this peer's table of them.
+    pub fn copy_rows(&mut self, table: &Table, slot: Slot, fill: Fill, landing: Option<&TableName>) -> Result<(), Fault> {
+ let are_counted = landing.is_none();
         let (route, request) =
             (&self.site.route, RouteRequest::Copy { snapshot: self.snapshot.id, table: table.clone() });
+        let own = if route.peering.is_some() { self.target.describe(landing.unwrap_or(&table.name))? } else { None };
+        let spellings = own.map(|own| Spellings::new(table, &own.table)).unwrap_or_default();
         let mut stream = self.worker.wait(self.worker.peers.ask_source(route, request))?;
         while let Some(packed) = self.worker.wait(stream.receiver.data())? {
             let chunk = Chunk::unpack(&packed, &mut self.decompressor)?;
             drop(packed);
             let own = |row| route.source_column.as_ref().map_or(RowBuf::from(row), |column| column.add_to_row(row));
-            let rows: Vec<RowBuf<'_>> = chunk.rows(table.columns.len())?.into_iter().map(own).collect();
+            let mut rows: Vec<RowBuf<'_>> = chunk.rows(table.columns.len())?.into_iter().map(own).collect();
+            match are_counted {
+                true => rows.iter().try_for_each(|row| spellings.check(table, row.row()))?,
+                // The tombstone of a misspelt key must not land on the key that is spelt right.
+                false => rows.retain(|row| spellings.check(table, row.row()).is_ok()),
+            }
             let count = if are_counted { rows.len() as u64 } else { 0 };
             match fill {
                 Fill::Merge => self.target.merge(slot, &rows)?,

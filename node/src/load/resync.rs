@@ -1,13 +1,13 @@
 //! Records on a target that tables are to be copied again.
 
 use super::plan::{every_table, other_fillers};
-use crate::manager::TargetSite;
+use crate::manager::{Retired, TargetSite};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use trailgate_config::Pattern;
-use trailgate_databases::Cancel;
+use trailgate_databases::{Cancel, Presence, Target};
 use trailgate_protocol::fault::Fault;
-use trailgate_protocol::schema::Table;
+use trailgate_protocol::schema::{Table, TableName};
 
 pub fn no_such_table(pattern: &Pattern) -> Fault {
     Fault::definite("the route has loaded no such table")
@@ -15,11 +15,32 @@ pub fn no_such_table(pattern: &Pattern) -> Fault {
         .remedy("name it as the source does, or leave out --table to copy every table")
 }
 
+/// A source that is gone can never give its rows again, so only an operator may delete them.
+fn give_up_rows(target: &mut dyn Target, table: &TableName, filler: &str, is_live: bool) -> Result<(), Fault> {
+    let own = target.describe(table)?.filter(|_| !is_live);
+    let has_rows = own
+        .map(|own| target.inspect(&own))
+        .transpose()?
+        .is_some_and(|own| matches!(own, Presence::Present { has_rows: true }));
+    if is_live || has_rows {
+        return Err(Fault::definite("a table also holds another source's rows, which cannot be told apart")
+            .table(table)
+            .cause(format!("the route {filler} has filled it too"))
+            .remedy(match is_live {
+                true => "resync all of its sources at once, from one flow and without --from",
+                false => "that source is gone: save its rows elsewhere, empty the table, and run this again",
+            }));
+    }
+    let (destination, loaded) = (target.destination(table), target.of_route(filler).progress()?.tables);
+    let theirs = loaded.iter().map(|loaded| &loaded.table.name).find(|name| target.destination(name) == destination);
+    theirs.map_or(Ok(()), |name| target.of_route(filler).forget_table(name))
+}
+
 /// `sites` are routes into one database. With no `patterns` all their tables are meant, and they start afresh.
 ///
 /// Where several sources fill one table with nothing to tell their rows apart, no load may empty it. So
 /// it is emptied here, and only together with marking it for all of them.
-pub fn request_resync(sites: &[Arc<TargetSite>], patterns: &[Pattern]) -> Result<(), Fault> {
+pub fn request_resync(sites: &[Arc<TargetSite>], patterns: &[Pattern], retired: &Retired) -> Result<(), Fault> {
     let Some(first) = sites.first() else { return Ok(()) };
     let mut target = first.connect(&Cancel::default())?;
     target.set_up()?;
@@ -29,16 +50,15 @@ pub fn request_resync(sites: &[Arc<TargetSite>], patterns: &[Pattern]) -> Result
         for table in
             loaded.filter(|table| patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&table.name)))
         {
-            let fillers = if table.name == every_table() {
-                Vec::new()
-            } else {
-                other_fillers(route, &table.name, &mut *target, usize::MAX)?
-            };
-            if let Some(spared) = fillers.iter().find(|other| !sites.iter().any(|site| site.route.id == ***other)) {
-                return Err(Fault::definite("a table also holds another source's rows, which cannot be told apart")
-                    .table(&table.name)
-                    .cause(format!("{spared} fills it too"))
-                    .remedy("resync all of its sources at once, from one flow and without --from"));
+            let fillers =
+                if table.name == every_table() { Vec::new() } else { other_fillers(route, &table.name, &mut *target)? };
+            for spared in fillers.iter().filter(|other| !sites.iter().any(|site| site.route.id.key() == **other)) {
+                let is_live = route
+                    .place
+                    .shares_target_with
+                    .iter()
+                    .any(|other| other.key() == *spared && !retired.has(&other.from));
+                give_up_rows(&mut *target, &table.name, spared, is_live)?;
             }
             emptied.extend((!fillers.is_empty()).then(|| table.name.clone()));
             chosen.push((route.id.key(), table));

@@ -80,7 +80,7 @@ fn catalog(
     let is_first = asked != Start::Known;
     catalog.tables = tables;
     if group.map_or(Ok(is_first), |group| group.is_founding(&worker.cancel))? && !route.place.awaits_tables {
-        route.selection.check_names(&survey.names)?;
+        route.check_names(&survey.names)?;
     }
     group.map_or(Ok(()), |group| crate::peers::offer(group, worker, &mut catalog)).map(|()| catalog)
 }

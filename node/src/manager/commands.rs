@@ -11,7 +11,7 @@ use trailgate_config::Pattern;
 use trailgate_databases::Cancel;
 use trailgate_protocol::fault::{Fault, Recovery};
 use trailgate_protocol::link::{Command, Outcome, RouteId, RouteRequest};
-use trailgate_protocol::position::Checkpoint;
+use trailgate_protocol::position::{Checkpoint, Position};
 use trailgate_protocol::status::ActorId;
 
 #[derive(Clone)]
@@ -71,7 +71,7 @@ impl Commands {
                         .map(Outcome::Conflicts);
                 }
                 Command::CatchUp { route, via } => {
-                    return Ok(self.catch_up(route, via).await?.map_or(Outcome::Done, Outcome::Now));
+                    return Ok(self.catch_up(route, via).await?.map_or(Outcome::Done, Outcome::Collected));
                 }
                 Command::Retire { database } => self.retire(database).await,
                 Command::Teardown => self.teardown().await,
@@ -153,11 +153,14 @@ impl Commands {
     async fn resync(&self, routes: Vec<RouteId>, tables: Vec<Pattern>) -> Result<(), Fault> {
         let sites = routes.iter().map(|route| self.target(route)).collect::<Result<Vec<_>, _>>()?;
         let Some(RouteId { flow, from, to }) = routes.into_iter().next() else { return Ok(()) };
+        let retired = self.site.retired.clone();
         match self.site.group(&flow, &to) {
             Some(group) => {
                 self.without(receivers(group.inbound()), move || peers::request_reseed(&group, &from, &tables)).await
             }
-            None => self.without(receivers(&sites), move || crate::load::request_resync(&sites, &tables)).await,
+            None => {
+                self.without(receivers(&sites), move || crate::load::request_resync(&sites, &tables, &retired)).await
+            }
         }
     }
 
@@ -167,7 +170,7 @@ impl Commands {
         self.without(receivers([&site]), move || peers::pass_over(&group, &site, &worker, &tables)).await
     }
 
-    async fn catch_up(&self, route: RouteId, via: Vec<String>) -> Result<Option<Checkpoint>, Fault> {
+    async fn catch_up(&self, route: RouteId, via: Vec<String>) -> Result<Option<[Position; 2]>, Fault> {
         let (site, group, worker) =
             (self.target(&route)?, self.site.group(&route.flow, &route.to), Worker::of_node(&self.site));
         if self.site.retired.has(&route.from) {
@@ -176,7 +179,7 @@ impl Commands {
         self.hold(vec![ActorId::Collector(route)], true).await?;
         blocking(move || match group {
             Some(group) => peers::catch_up(&group, &site, &worker, &via),
-            None => Ok(site.trail.standing().map(|standing| standing.reached)),
+            None => Ok(site.trail.standing().map(|standing| [standing.reached.bookmark.position, Position::default()])),
         })
         .await
     }

@@ -20,6 +20,17 @@ const TURN_PATIENCE: Duration = Duration::from_secs(5);
 /// While it is held, no other route writes to this peer.
 pub type Turn = tokio::sync::OwnedMutexGuard<()>;
 
+/// Why a table is being given its triggers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sharing {
+    First,
+    /// Another peer shares it already.
+    Copy,
+    Mended,
+    NewRule,
+    NewDelta,
+}
+
 pub struct Group {
     pub flow: String,
     pub database: String,
@@ -185,8 +196,7 @@ impl Group {
         &self,
         target: &mut dyn Target,
         name: &TableName,
-        keeps_versions: bool,
-        change: Option<&str>,
+        sharing: Sharing,
     ) -> Result<SharedTable, Fault> {
         let gone = || Fault::transient("a table was dropped as it was about to be shared").table(name);
         let (definition, member) = (target.describe(name)?.ok_or_else(gone)?, target.member()?.ok_or_else(gone)?);
@@ -197,10 +207,19 @@ impl Group {
                 .remedy("name it without quotes and without a schema"));
         }
         target
-            .check_sharing(&definition, policy)?
+            .check_sharing(&definition, policy, member.number)?
             .iter()
             .for_each(|warning| tracing::warn!("{}", trailgate_protocol::fault::printable(warning)));
-        let shared = target.save_shared(&SharedTable::new(&self.flow, &self.database, member.number, table, policy))?;
+        let mut shared =
+            SharedTable::new([&self.capture.scope.cluster, &self.flow, &self.database], member.number, table, policy);
+        shared.is_copy = sharing == Sharing::Copy;
+        let (keeps_versions, change) = match sharing {
+            Sharing::First | Sharing::Copy => (false, None),
+            Sharing::Mended => (false, Some("it lost its versions, as when it is rebuilt or given another key")),
+            Sharing::NewRule => (true, None),
+            Sharing::NewDelta => (true, Some("its delta columns changed")),
+        };
+        target.save_shared(&shared)?;
         target
             .start_versions(&shared, keeps_versions, change)
             .map_err(|fault| fault.table(&table.name))

@@ -3,7 +3,7 @@
 //! Enrolling takes an answer from every other peer. So a peer that is new to a live group never takes
 //! itself for the founder, and no tombstone is purged by a peer that has not heard of it.
 
-use super::Group;
+use super::group::{Group, Sharing};
 use crate::load::{check_distinct, fetch_catalog};
 use crate::manager::{TargetSite, Worker, was_retired};
 use trailgate_config::LoadMode;
@@ -116,7 +116,9 @@ impl Joiner<'_> {
                     target.forget_shared(&shared).and_then(|()| target.stop_versions(&shared))
                 })?;
             } else if shared.policy != *group.peering.policy(&shared.name) && self.target.is_versioned(&shared)? {
-                Group::transact(self.target, |target| group.share(target, &shared.name, true, None))?;
+                let is_alike = shared.policy.delta == group.peering.policy(&shared.name).delta;
+                let sharing = if is_alike { Sharing::NewRule } else { Sharing::NewDelta };
+                Group::transact(self.target, |target| group.share(target, &shared.name, sharing))?;
             }
         }
         Ok(())

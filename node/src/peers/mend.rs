@@ -4,12 +4,12 @@ use super::Group;
 use crate::load::{every_table, fetch_catalog, no_such_table};
 use crate::manager::{TargetSite, Worker};
 use trailgate_config::Pattern;
-use trailgate_databases::{Cancel, Target};
+use trailgate_databases::{Cancel, Progress, Target};
 use trailgate_protocol::batch::Batch;
 use trailgate_protocol::custody::Standing;
 use trailgate_protocol::fault::{Fault, Recovery};
 use trailgate_protocol::link::{RouteRequest, Start};
-use trailgate_protocol::position::{Checkpoint, History, Position};
+use trailgate_protocol::position::Position;
 use trailgate_protocol::schema::{Table, TableName};
 
 pub(super) fn forget_route(target: &mut dyn Target, route: &str) -> Result<(), Fault> {
@@ -74,20 +74,18 @@ pub fn pass_over(group: &Group, site: &TargetSite, worker: &Worker, patterns: &[
 }
 
 /// Adds to the trail of `site`, whose source is lost, all that the peers `via` collected beyond it.
-/// Returns where the trail then ends, unless this peer is waiting for a load.
+/// Returns where the trail then ends and how far loads have gone, unless this peer is waiting for one.
 pub fn catch_up(
     group: &Group,
     site: &TargetSite,
     worker: &Worker,
     via: &[String],
-) -> Result<Option<Checkpoint>, Fault> {
+) -> Result<Option<[Position; 2]>, Fault> {
     let target = &mut *site.connect(&worker.cancel)?;
     if target.member()?.is_none_or(|member| member.loading_from.is_some()) {
         return Ok(None);
     }
-    if target.progress()?.checkpoint.is_none() {
-        return Ok(Some(Checkpoint { history: History(String::new()), bookmark: Position::default().into() }));
-    }
+    let Progress { checkpoint: Some(_), tables } = target.progress()? else { return Ok(Some(Default::default())) };
     let reached = || {
         let standing = site.trail.standing().filter(|_| site.applied.borrow().is_some());
         standing
@@ -109,7 +107,10 @@ pub fn catch_up(
         }
         writer.sync()?;
     }
-    reached().map(Some)
+    Ok(Some([
+        reached()?.bookmark.position,
+        tables.into_iter().filter_map(|loaded| loaded.position).max().unwrap_or_default(),
+    ]))
 }
 
 /// Its routes are stopped.
@@ -119,6 +120,7 @@ pub fn record_retired(group: &Group, worker: &Worker, lost: &str) -> Result<(), 
         return Ok(());
     };
     member.retired.push(lost.into());
+    member.founders.retain(|peer| peer != lost);
     if member.loading_from.as_deref() == Some(lost) {
         member.loading_from = group.inbound().map(|site| site.route.id.from.clone()).find(|peer| peer != lost);
     }

@@ -17,5 +17,5 @@ pub use join::Joiner;
 pub use mend::{catch_up, pass_over, record_retired, request_reseed};
 pub use offer::{describe_snapshot, offer, serve};
 pub use patience::Patience;
-pub use seed::plan;
+pub use seed::{own_number, plan};
 pub use steward::run as steward;

@@ -4,7 +4,7 @@
 //! shared their own would never exchange the rows that they began with. So the seed decides, with its
 //! turn held and after asking everyone. It shares its own table, or has another peer share one that it lacks.
 
-use super::Group;
+use super::group::{Group, Sharing};
 use crate::link::Stream;
 use crate::manager::{Worker, blocking};
 use std::sync::Arc;
@@ -28,8 +28,8 @@ pub fn offer(group: &Group, worker: &Worker, catalog: &mut Catalog) -> Result<()
             due.retain(|(name, was_shared)| *was_shared || !elsewhere.iter().any(|other| other.is_like(name)));
         }
         for (name, was_shared) in due {
-            let change = was_shared.then_some("it lost its versions, as when it is rebuilt or given another key");
-            Group::transact(target, |target| group.share(target, name, false, change))?;
+            let sharing = if was_shared { Sharing::Mended } else { Sharing::First };
+            Group::transact(target, |target| group.share(target, name, sharing))?;
         }
     }
     let shared = target.shared_tables()?;
@@ -96,7 +96,7 @@ fn share(group: &Group, worker: &Worker, tables: &[TableName]) -> Result<(), Fau
     let mut new = tables
         .iter()
         .filter(|name| group.route().selection.includes(name) && !shared.iter().any(|shared| shared.name == **name));
-    new.try_for_each(|name| Group::transact(target, |target| group.share(target, name, false, None).map(drop)))
+    new.try_for_each(|name| Group::transact(target, |target| group.share(target, name, Sharing::First).map(drop)))
 }
 
 /// Sends the whole transactions of `lost` that this node has collected beyond `standing`.

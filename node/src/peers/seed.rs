@@ -7,6 +7,7 @@
 //! A table gets its triggers in the transaction that loads it. Until then nothing that is done to it
 //! reaches the other peers, so it can be emptied without harm.
 
+use super::group::Sharing;
 use super::{Group, Joiner};
 use crate::load::{Fill, Job, Lane, Loader, every_table, fetch_catalog, job};
 use crate::manager::pause_after;
@@ -17,7 +18,7 @@ use trailgate_databases::{Presence, SharedTable, Target, TextRow};
 use trailgate_protocol::custody::CustodyError;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::link::{Catalog, RouteRequest, Start};
-use trailgate_protocol::peers::{Positions, covers};
+use trailgate_protocol::peers::{Positions, check_keys, covers};
 use trailgate_protocol::schema::{Definition, Table, TableName};
 use trailgate_protocol::status::State;
 
@@ -44,9 +45,20 @@ pub fn plan(
             (None, mode) => mode,
         };
         let policy = route.peering.iter().map(|peering| peering.policy(name)).next().cloned().unwrap_or_default();
-        jobs.push(target.check_sharing(&definition, &policy).and_then(|_| job(route, definition, mode, false, target)));
+        let (own, number) = (target.describe(name)?, own_number(route, target)?);
+        let checked = target
+            .check_sharing(&definition, &policy, number)
+            .and_then(|_| check_keys(&definition, own.as_ref(), target.engine()));
+        jobs.push(checked.and_then(|()| job(route, definition, mode, false, target)));
     }
     Ok(jobs)
+}
+
+/// The residue class that the route's target has, or will have if the flow begins as the file has it.
+pub fn own_number(route: &Route, target: &mut dyn Target) -> Result<u8, Fault> {
+    let place =
+        route.peering.iter().flat_map(|peering| &peering.peers).take_while(|peer| **peer != route.id.to).count();
+    Ok(target.member()?.map_or(place as u8 + 1, |member| member.number))
 }
 
 fn written_meanwhile(table: &TableName) -> Fault {
@@ -83,13 +95,14 @@ impl Seeding<'_> {
             };
             if is_undisturbed { Ok(()) } else { Err(written_meanwhile(name)) }
         })?;
-        let shared = self.group.share(lane.target, name, false, None)?;
+        let shared = self.group.share(lane.target, name, Sharing::Copy)?;
         if shared.key != SharedTable::key_of(&job.definition.table) {
             return Err(Fault::definite("a table has different keys on two peers")
                 .remedy("give it the same primary key on every peer"));
         }
-        let (slot, _) = lane.target.bind(&Table { name: lane.target.version_table(&shared), ..versions.clone() })?;
-        lane.copy_rows(versions, slot, Fill::Insert, false)?;
+        let landing = lane.target.version_table(&shared);
+ let (slot, _) = lane.target.bind(&Table { name: landing.clone(), ..versions.clone() })?;
+        lane.copy_rows(versions, slot, Fill::Insert, Some(&landing))?;
 
         let mut member = lane.target.member()?.ok_or_else(moved)?;
         member.floor = snapshot.floor;
@@ -143,11 +156,12 @@ impl Joiner<'_> {
         let may_skip = is_seeding && Group::ask_standing(site, worker, false)?.founders.contains(&group.database);
         let names = catalog.tables.iter().map(|definition| definition.table.name.clone());
         let versions: BTreeMap<_, _> = names.zip(catalog.versions).collect();
+        let offered: Vec<TableName> = versions.keys().cloned().collect();
         let mut jobs = plan(&site.route, catalog.tables, &marked, may_skip, self.target)?
             .into_iter()
             .collect::<Result<Vec<_>, _>>()?;
         for skipped in jobs.extract_if(.., |job| job.fill == Fill::Skip).collect::<Vec<_>>() {
-            Group::transact(self.target, |target| group.share(target, &skipped.definition.table.name, false, None))?;
+            Group::transact(self.target, |target| group.share(target, &skipped.definition.table.name, Sharing::First))?;
         }
 
         if !jobs.is_empty() {
@@ -170,7 +184,13 @@ impl Joiner<'_> {
         }
         member.loading_from = None;
         let marks = self.marks()?;
+        // What the giver no longer has is no longer shared.
+        let mut dropped = self.target.shared_tables()?;
+        dropped.retain(|shared| marked.contains(&shared.name) && !offered.iter().any(|name| name.is_like(&shared.name)));
         Group::transact(self.target, |target| {
+            dropped
+                .iter()
+                .try_for_each(|shared| target.forget_shared(shared).and_then(|()| target.stop_versions(shared)))?;
             marks.iter().try_for_each(|(route, name)| target.of_route(route).forget_table(name))?;
             target.save_member(&member)
         })

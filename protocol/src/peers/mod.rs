@@ -6,13 +6,15 @@
 //! holds, since each route delivers a change exactly once. A deleted row keeps its version as a
 //! tombstone, until a [`Purge`] has shown that nothing lower can still arrive.
 
+mod keys;
 mod purge;
 mod resolve;
 mod version;
 
+pub use keys::{Spellings, check_keys};
 pub use purge::{Positions, Purge, covers};
 pub use resolve::{Conflict, ConflictKind, Effect, Held, Resolution, Write};
-pub use version::{Rank, UNVERSIONED, Version, Versioned};
+pub use version::{GENERATED, Rank, UNVERSIONED, Version, Versioned};
 
 use serde::{Deserialize, Serialize};
 use std::fmt;

@@ -178,10 +178,11 @@ impl<'a> Held<'a> {
     pub fn receive(&mut self, write: &Write<'a>, key: &[usize], delta: &[usize]) -> Result<Resolution<'a>, Fault> {
         let wins = self.versioned.is_none_or(|local| write.versioned.version >= local.version);
         let conflict = self.conflict(write, wins);
-        if write.versioned.is_generated && self.exists && conflict.is_some() {
+        let is_generated = [Some(write.versioned), self.versioned].iter().flatten().any(Versioned::is_generated);
+        if is_generated && self.exists && write.action == SetAction::Insert && conflict.is_some() {
             return Err(Fault::definite("two peers gave one key to different rows")
-                .cause("the other peer's database generated it, and cannot be made to avoid this one's keys")
-                .remedy("give the row in this database another key, and have the application choose its keys"));
+                .cause("a database generated it, and cannot be made to avoid the other's keys")
+                .remedy("on both peers, give the row a new key of its own; and have the application choose its keys"));
         }
         let has_added = !delta.is_empty() && self.add(write, delta)?;
         let existed = self.exists;

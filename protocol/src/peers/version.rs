@@ -6,6 +6,9 @@ use std::fmt;
 /// Stands in for the versions of a change that should have had some.
 pub const UNVERSIONED: &str = "?";
 
+/// Ends `seen` on the peer whose database chose the row's key.
+pub const GENERATED: &str = ",generated";
+
 /// Engines compute ranks in their own number types, so integers and doubles compare exactly here.
 #[derive(Debug, Clone, Copy)]
 pub enum Rank {
@@ -20,7 +23,8 @@ impl Rank {
         if text.is_empty() || text == "NULL" {
             return Some(Rank::Lowest);
         }
-        text.parse().map(Rank::Integer).ok().or_else(|| {
+        let whole = text.split_once('.').filter(|(_, decimals)| decimals.bytes().all(|digit| digit == b'0'));
+        whole.map_or(text, |(whole, _)| whole).parse().map(Rank::Integer).ok().or_else(|| {
             let real: f64 = text.parse().ok()?;
             let fits = real.fract() == 0.0 && (i64::MIN as f64..i64::MAX as f64).contains(&real);
             Some(if fits { Rank::Integer(real as i64) } else { Rank::Real(real) })
@@ -84,8 +88,6 @@ pub struct Versioned<'a> {
     pub seen: &'a str,
     /// What the delta columns held when the key was last deleted, with commas between.
     pub totals: &'a str,
-    /// The database chose the key, by a rule that another peer may follow too.
-    pub is_generated: bool,
 }
 
 fn entries(seen: &str) -> impl Iterator<Item = (&str, &str)> {
@@ -93,13 +95,18 @@ fn entries(seen: &str) -> impl Iterator<Item = (&str, &str)> {
 }
 
 impl<'a> Versioned<'a> {
-    /// Rank, time, origin, `seen` and totals with one space between, and a last word for a generated key.
+    /// Rank, time, origin, `seen` and totals with one space between.
     #[inline]
     pub fn parse(text: &'a str) -> Option<Self> {
         let mut words = text.split(' ');
         let (rank, unix_micros) = (Rank::parse(words.next()?)?, words.next()?.parse().ok()?);
         let version = Version { rank, unix_micros, origin: words.next()? };
-        Some(Self { version, seen: words.next()?, totals: words.next()?, is_generated: words.next().is_some() })
+        Some(Self { version, seen: words.next()?, totals: words.next()? })
+    }
+
+    /// Whether the database chose the key, by a rule that cannot avoid other peers' keys.
+    pub(super) fn is_generated(&self) -> bool {
+        self.seen.ends_with(GENERATED)
     }
 
     pub(super) fn descends_from(&self, earlier: &Version<'_>) -> bool {

@@ -9,7 +9,7 @@ use crate::source::cannot_capture;
 use crate::sql::{join, quote};
 use serde::Deserialize;
 use trailgate_protocol::fault::Fault;
-use trailgate_protocol::schema::{self, Definition, Recipe, Table, TableName};
+use trailgate_protocol::schema::{self, Definition, Recipe, Table, TableName, Traits};
 
 /// A table that is not a partition.
 #[derive(Debug, Deserialize)]
@@ -43,6 +43,7 @@ pub(super) struct Attribute {
     /// `s` for stored, `v` for virtual, or empty.
     pub generated: String,
     pub is_always_identity: bool,
+    equality: Option<String>,
     version: String,
 }
 
@@ -98,6 +99,7 @@ SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS i
           WHERE g.tgrelid = c.oid AND k.confrelid = c.oid AND k.conparentid = 0) AS referenced_by,
     ARRAY(SELECT json_build_object('name', attname, 'number', attnum, 'type_oid', atttypid::int8, 'modifier', atttypmod,
               'not_null', attnotnull, 'has_default', atthasdef OR attidentity <> '', 'generated', attgenerated,
+              'equality', (SELECT collname FROM pg_collation WHERE oid = attcollation AND NOT collisdeterministic),
               'is_always_identity', attidentity = 'a', 'version', xmin::text)
           FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS columns,
     ARRAY(SELECT json_build_object('name', x.relname, 'is_unique', indisunique AND indimmediate AND m.amname = 'btree',
@@ -237,7 +239,14 @@ impl Relation {
         }
         let names =
             |keep: fn(&Attribute) -> bool| self.columns.iter().filter(move |c| keep(c)).map(|column| &column.name);
+        let mut traits = Vec::new();
+        for attribute in self.logged_columns(connection.version) {
+            let base = &types.get(connection, attribute.type_oid, attribute.modifier)?.base;
+            let is_loose = base == "bpchar" || base.ends_with("citext");
+            traits.push(Traits { equality: attribute.equality.clone().or(is_loose.then(|| base.clone())) });
+        }
         Ok(Definition {
+            traits,
             not_null: names(|column| column.not_null).filter_map(place).collect(),
             unlogged_columns: names(|_| true).filter(|name| place(name).is_none()).cloned().collect(),
             estimated_rows: self.leaves.iter().map(|leaf| leaf.estimated_rows).sum(),

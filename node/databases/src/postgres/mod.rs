@@ -45,6 +45,8 @@ const DEFAULT_SCHEMA: &str = "public";
 const OWN_SCHEMA: &str = "trailgate";
 /// In a mark, this says that the writer settles versions itself.
 const PEER_MARK: &str = "peer";
+/// In its place, this says that a table's rows have been deleted ahead of its truncate.
+const EMPTIED_MARK: &str = "emptied";
 
 pub(crate) struct Postgres(Arc<Endpoint>);
 

@@ -55,12 +55,16 @@ fn is_true(value: Option<String>) -> bool {
 }
 
 impl Versions for PostgresTarget {
+    fn engine(&self) -> &'static str {
+        ENGINE
+    }
+
     fn describe(&mut self, table: &TableName) -> Result<Option<Definition>, Fault> {
         let Some(relation) = self.relation(table)? else { return Ok(None) };
         Ok(Some(relation.definition(&mut self.connection, &mut self.types, Recipe::default())?))
     }
 
-    fn check_sharing(&mut self, definition: &Definition, policy: &Policy) -> Result<Vec<String>, Fault> {
+    fn check_sharing(&mut self, definition: &Definition, policy: &Policy, _: u8) -> Result<Vec<String>, Fault> {
         check_policy(definition, policy, ENGINE, Arithmetic { adds_decimals: true, ranks_text: false })?;
         let Some(relation) = self.relation(&definition.table.name)? else { return Ok(Vec::new()) };
         if let Some(refusal) = relation.refusal(&self.connection) {
@@ -70,11 +74,25 @@ impl Versions for PostgresTarget {
             let cause = "publishing whole rows with a virtual column would make updates fail";
             return Err(cannot_share(&relation.table_name(), cause, "make the column STORED").column(&column.name));
         }
-        sequences::find(&mut self.connection, &relation)?;
+        let mut warnings: Vec<String> = Vec::new();
+        for sequence in sequences::find(&mut self.connection, &relation)? {
+            warnings.extend(sequence.warning(&mut self.connection)?);
+        }
+        let sql = "SELECT conname, condeferrable FROM pg_constraint WHERE conrelid = $1::oid AND (contype = 'x' OR (contype IN ('p', 'u') AND condeferrable))";
+        for constraint in self.connection.execute(sql, &[&relation.oid.to_string()])?.0 {
+            let [Some(name), deferrable] = &constraint[..] else { continue };
+            if is_true(deferrable.clone()) {
+                let cause =
+                    format!("the server does not check the deferrable constraint {name} for another peer's rows");
+                return Err(cannot_share(&relation.table_name(), cause, "make it NOT DEFERRABLE"));
+            }
+            warnings.push(second_unique_warning(&relation.table_name(), name));
+        }
         let key = relation.key(self.connection.version);
         let second =
             relation.indexes.iter().filter(|index| index.is_unique && !key.iter().all(|c| index.columns.contains(c)));
-        Ok(second.map(|index| second_unique_warning(&relation.table_name(), &index.name)).collect())
+        warnings.extend(second.map(|index| second_unique_warning(&relation.table_name(), &index.name)));
+        Ok(warnings)
     }
 
     fn version_table(&self, shared: &SharedTable) -> TableName {

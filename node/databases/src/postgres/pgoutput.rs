@@ -8,7 +8,7 @@ use super::error::{PgError, PgResult};
 use super::pairing::Pairing;
 use super::setup::{HAS_SHARED_TABLES, Setup};
 use super::types::Types;
-use super::{ENGINE, Lsn, OWN_SCHEMA, PEER_MARK, table_name};
+use super::{EMPTIED_MARK, ENGINE, Lsn, OWN_SCHEMA, PEER_MARK, table_name};
 use crate::source::marked_path;
 use foldhash::HashMap;
 use serde::Deserialize;
@@ -138,6 +138,8 @@ pub(super) struct Decoder<'a> {
     pub commit_micros: i64,
     writer: Writer,
     pairing: Pairing,
+    /// The shared tables and partitions whose next truncate finds them empty.
+    emptied: Vec<u32>,
     /// Kept only for its allocation.
     spare_cells: Vec<Cell<'static>>,
 }
@@ -154,9 +156,20 @@ fn known(relations: &HashMap<u32, Relation>, oid: u32) -> PgResult<&Relation> {
 
 impl<'a> Decoder<'a> {
     pub fn new(setup: Setup<'a>) -> Self {
-        let (types, relations, at, pairing, spare_cells) = Default::default();
+        let (types, relations, at, pairing, emptied, spare_cells) = Default::default();
         let writer = Writer::Versioned;
-        Self { setup, types, relations, in_transaction: false, at, commit_micros: 0, writer, pairing, spare_cells }
+        Self {
+            setup,
+            types,
+            relations,
+            in_transaction: false,
+            at,
+            commit_micros: 0,
+            writer,
+            pairing,
+            emptied,
+            spare_cells,
+        }
     }
 
     /// The server has sent all that was committed before `lsn`.
@@ -267,6 +280,10 @@ impl<'a> Decoder<'a> {
                 Ok(cutter
                     .event(&how.map_or(Record::TableAdded { table }, |how| Record::TableChanged { table, how }))?)
             }
+            (None, Some(EMPTIED_MARK), Some(oid)) => {
+                self.emptied.extend(oid.parse::<u32>());
+                Ok(())
+            }
             (None, kind, Some(mark)) => {
                 let mut buffer = Vec::new();
                 let path = marked_path(mark, &mut buffer);
@@ -331,24 +348,30 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
-    fn truncate(&self, mut fields: Fields<'_>, cutter: &mut Cutter) -> PgResult<()> {
+    fn truncate(&mut self, mut fields: Fields<'_>, cutter: &mut Cutter) -> PgResult<()> {
         let (count, _options) = (fields.u32()?, fields.byte()?);
         // For each table, how many of its partitions are not emptied.
-        let mut spared = std::collections::BTreeMap::new();
+        let (mut spared, emptied) = (std::collections::BTreeMap::new(), std::mem::take(&mut self.emptied));
         for _ in 0..count {
             let oid = fields.u32()?;
             if let Relation::Captured(captured) = known(&self.relations, oid)? {
                 let (root, leaves) = captured.partition_of.unwrap_or((oid, 1));
-                let (_, left) = spared.entry(root).or_insert((captured.table, leaves));
+                let is_shared = captured.shared_since.is_some_and(|since| self.at > since);
+                if is_shared && self.writer == Writer::Versioned && !emptied.contains(&oid) {
+                    let how = "it was truncated with its triggers off, or in a transaction that may not have seen all its rows";
+                    cutter.event(&Record::TableChanged { table: captured.table, how })?;
+                }
+                let (_, left, _) = spared.entry(root).or_insert((captured.table, leaves, is_shared));
                 *left = left.saturating_sub(1);
             }
         }
-        let (whole, partly): (Vec<_>, Vec<_>) = spared.into_values().partition(|(_, left)| *left == 0);
-        for (table, _) in partly {
+        let (whole, partly): (Vec<_>, Vec<_>) = spared.into_values().partition(|(_, left, _)| *left == 0);
+        // A shared table's deletes have said all that there is to say.
+        for (table, ..) in partly.into_iter().filter(|(.., is_shared)| !is_shared) {
             cutter.event(&Record::TableChanged { table, how: "some of its partitions were truncated" })?;
         }
         if !whole.is_empty() {
-            cutter.event(&Record::Truncate { tables: whole.into_iter().map(|(table, _)| table).collect() })?;
+            cutter.event(&Record::Truncate { tables: whole.into_iter().map(|(table, ..)| table).collect() })?;
         }
         Ok(())
     }

@@ -12,6 +12,8 @@ use trailgate_protocol::peers::MAX_PEERS;
 const CREATE_RECORD: &str = "CREATE TABLE IF NOT EXISTS trailgate.sequences (shared_table text, sequence_oid oid, table_oid oid, \
     column_number smallint, increment bigint NOT NULL, start bigint NOT NULL, PRIMARY KEY (shared_table, sequence_oid))";
 
+const FEW_VALUES: i128 = 100_000;
+
 const FEEDING: &str = "
 SELECT seqrelid::int8 AS oid, seqrelid::regclass::text AS name, attname AS column, attnum AS number, seqincrement AS increment,
     seqstart AS start, seqmin AS least, seqmax AS most, seqcycle AS cycles, pg_has_role(relowner, 'USAGE') AS is_owned,
@@ -51,10 +53,26 @@ pub(super) struct Sequence {
 }
 
 impl Sequence {
-    /// The increment that the application chose. A joining peer's sequence is a copy of an interleaved one.
+    pub fn warning(mut self, connection: &mut Connection) -> PgResult<Option<String>> {
+ if has_record(connection)? { self.undo_step(connection, false)?; }
+        let values = (i128::from(self.most) - i128::from(self.least)) / self.step().abs();
+        Ok((values < FEW_VALUES)
+            .then(|| format!("the sequence {} will give each peer only about {values} values", self.name)))
+    }
+
+    /// Goes back to the increment that the application chose, if the sequence is interleaved already. A
+    /// peer that is loaded may have been given a copy of one that is.
+    fn undo_step(&mut self, connection: &mut Connection, is_copy: bool) -> PgResult<()> {
+        let sql = "SELECT min(increment) FROM trailgate.sequences WHERE sequence_oid = $1::oid";
+        let recorded = connection.value(sql, &[&self.oid.to_string()])?.and_then(|increment| increment.parse().ok());
+        let peers = MAX_PEERS as i64;
+        let is_step = self.increment % peers == 0 && (self.increment / peers).abs() % peers == 1;
+        self.increment = recorded.unwrap_or(if is_copy && is_step { self.increment / peers } else { self.increment });
+        Ok(())
+    }
+
     fn unit(&self) -> i128 {
-        let (increment, peers) = (i128::from(self.increment), MAX_PEERS as i128);
-        if increment % peers == 0 { increment / peers } else { increment }
+        self.increment.into()
     }
 
     /// How far apart two neighbouring peers' values lie. It is at least the unit, for applications that
@@ -105,7 +123,9 @@ pub(super) fn find(connection: &mut Connection, relation: &Relation) -> PgResult
 
 /// The table is locked, and holds the rows of every peer.
 pub(super) fn interleave(connection: &mut Connection, relation: &Relation, shared: &SharedTable) -> PgResult<()> {
-    for sequence in find(connection, relation)? {
+    for mut sequence in find(connection, relation)? {
+        connection.run(CREATE_RECORD)?;
+        sequence.undo_step(connection, shared.is_copy)?;
         let (name, direction) = (&sequence.name, sequence.step().signum());
         // First, because it keeps others from drawing a value until the transaction ends.
         connection.run(&format!("ALTER SEQUENCE {name} INCREMENT BY {}", sequence.step()))?;
@@ -128,7 +148,7 @@ pub(super) fn interleave(connection: &mut Connection, relation: &Relation, share
                 .into());
         }
         connection.run(&format!(
-            "ALTER SEQUENCE {name} START WITH {start} RESTART WITH {next}; {CREATE_RECORD}; \
+            "ALTER SEQUENCE {name} START WITH {start} RESTART WITH {next}; \
              INSERT INTO trailgate.sequences VALUES ('{}', {}, {}, {}, {}, {}) ON CONFLICT DO NOTHING",
             shared.id,
             sequence.oid,
@@ -141,8 +161,12 @@ pub(super) fn interleave(connection: &mut Connection, relation: &Relation, share
     Ok(())
 }
 
+fn has_record(connection: &mut Connection) -> PgResult<bool> {
+    connection.is_true("SELECT to_regclass('trailgate.sequences') IS NOT NULL", &[])
+}
+
 pub(super) fn restore(connection: &mut Connection, shared: &SharedTable) -> PgResult<()> {
-    if !connection.is_true("SELECT to_regclass('trailgate.sequences') IS NOT NULL", &[])? {
+    if !has_record(connection)? {
         return Ok(());
     }
     let (statements, _) = connection.execute(RESTORE, &[&shared.id])?;

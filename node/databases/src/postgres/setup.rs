@@ -309,12 +309,7 @@ impl Setup<'_> {
         let present = relations
             .iter()
             .map(|table| Ok((table.entry(self.connection, &mut types)?, published.contains_key(&table.oid))));
-        let mut present: Vec<(Entry, bool)> = present.collect::<PgResult<_>>()?;
-        let shared: BTreeMap<_, _> =
-            self.shared_tables()?.into_iter().map(|table| (table.name.clone(), table)).collect();
-        for (entry, _) in &mut present {
-            entry.marks.extend(shared.get(&entry.table.name).map(SharedTable::mark));
-        }
+        let present: Vec<(Entry, bool)> = present.collect::<PgResult<_>>()?;
         let captured = present.iter().filter(|(entry, _)| entry.capturing == Capturing::Yes);
         let captured = captured.map(|(entry, _)| entry.table.name.clone()).collect();
         for drift in drift::compare(recorded.collect::<Result<_, _>>()?, present, &*self.scope.wants) {

@@ -22,7 +22,6 @@ SELECT concat_ws(' ', (SELECT sum(hashtext(xmin::text || oid)) FROM pg_class WHE
      WHERE attrelid >= 16384 AND relpersistence <> 't'),
     (SELECT sum(hashtext(xmin::text)) FROM pg_index), (SELECT sum(hashtext(xmin::text)) FROM pg_namespace),
     (SELECT sum(hashtext(xmin::text)) FROM pg_enum), (SELECT sum(hashtext(xmin::text)) FROM pg_inherits),
-    (SELECT sum(hashtext(xmin::text)) FROM pg_trigger WHERE starts_with(tgname, 'trailgate_')),
     (SELECT sum(hashtext(xmin::text)) FROM pg_publication), (SELECT sum(hashtext(xmin::text)) FROM pg_publication_rel))";
 
 pub(super) struct PostgresSource {

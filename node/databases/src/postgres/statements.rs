@@ -305,7 +305,11 @@ impl Builder<'_> {
         let compared: Vec<usize> = table.binding.written().filter(|column| !ignored.contains(column)).collect();
         let (stored, given) = self.as_text(Image::New, if ignored.is_empty() { &table.identifying } else { &compared });
         let values = join(0..table.binding.columns.len(), ", ", |column| {
-            format!("left(t.{}::text, {})", table.name(column), KEPT_VALUE_BYTES + 1)
+            format!(
+                "CASE WHEN num_nulls(t.{0}) = 0 THEN left(format('%s', t.{0}), {1}) END",
+                table.name(column),
+                KEPT_VALUE_BYTES + 1
+            )
         });
         let (arrays, name) = (self.numbered_arrays(count), table.relation.only());
         (format!("SELECT u.nth, {stored} = {given}, {values} FROM {arrays} JOIN {name} t ON {condition}"), self.inputs)

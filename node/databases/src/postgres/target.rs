@@ -203,8 +203,7 @@ impl Target for PostgresTarget {
             let remedy = format!("run GRANT ALL ON {} TO {}", qualified(&relation.schema, &relation.name), self.role());
             return lacks("the role may not write to a table on the target", remedy);
         }
-        let binding = Binding::check(definition, ENGINE, &columns)?;
-        self.scope.group.iter().try_for_each(|_| binding.check_for_peer())?;
+        Binding::check(definition, ENGINE, &columns, &self.scope)?;
         let has_rows = format!("SELECT EXISTS (SELECT FROM {}{})", relation.only(), self.own_rows(&relation));
         let has_rows = self.connection.is_true(&has_rows, &[])?;
         Ok(Presence::Present { has_rows })
@@ -289,8 +288,7 @@ impl Target for PostgresTarget {
 
     fn bind(&mut self, table: &Table) -> Result<(Slot, Folding), Fault> {
         let (relation, columns) = self.find(&table.name)?.ok_or_else(|| crate::target::table_is_gone(table))?;
-        let binding = Binding::new(table, ENGINE, &columns)?;
-        self.scope.group.iter().try_for_each(|_| binding.check_for_peer())?;
+        let binding = Binding::new(table, ENGINE, &columns, &self.scope)?;
         let (folding, own_rows) =
             (if relation.reacts { Folding::Never } else { binding.folding() }, self.own_rows(&relation));
         self.tables.push(BoundTable::new(binding, relation, own_rows));

@@ -10,7 +10,7 @@ use super::connection::Connection;
 use super::error::PgResult;
 use super::setup::full_identity_sql;
 use super::types::Types;
-use super::{OWN_SCHEMA, qualified, sequences};
+use super::{EMPTIED_MARK, OWN_SCHEMA, qualified, sequences};
 use crate::SharedTable;
 use crate::sql::{join, literal, quote};
 use crate::versions::{key_columns, place};
@@ -112,17 +112,17 @@ impl Triggers<'_> {
         )
     }
 
-    /// Deleting the rows first gives each a tombstone. An old snapshot would not see them all, and then
-    /// the peers are told to stop.
+    /// Deleting the rows first gives each a tombstone, and a notice then vouches for the truncate. An old
+    /// snapshot would not see them all, so there the truncate is left to stop the peers.
     fn truncate_function(&self) -> String {
         let (function, capture) = (object("truncate", self.shared), literal(self.capture));
         format!(
             "CREATE FUNCTION {function}() RETURNS trigger {DEFINER} SET session_replication_role = replica AS $$ BEGIN\n\
              IF current_setting('{PEER_SETTING}', true) = {capture} THEN RETURN NULL; END IF;\n\
-             IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN\n\
-             INSERT INTO {OWN_SCHEMA}.notices VALUES ({capture}, TG_ARGV[0], TG_ARGV[1], 'it was truncated in a transaction that may not have seen all its rows');\n\
-             DELETE FROM {OWN_SCHEMA}.notices WHERE capture = {capture}; RETURN NULL; END IF;\n\
+             IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN RETURN NULL; END IF;\n\
              EXECUTE format('DELETE FROM ONLY %s', TG_RELID::regclass);\n\
+             INSERT INTO {OWN_SCHEMA}.notices VALUES ({capture}, NULL, '{EMPTIED_MARK}', TG_RELID::text);\n\
+             DELETE FROM {OWN_SCHEMA}.notices WHERE capture = {capture};\n\
              RETURN NULL; END $$; REVOKE ALL ON FUNCTION {function} FROM PUBLIC"
         )
     }
@@ -173,16 +173,13 @@ impl Triggers<'_> {
         }
         statements.extend([self.version_function(), self.truncate_function()]);
         let [insert, update, delete] = self.conditions(connection, types)?.map(|when| format!("ROW WHEN ({when})"));
-        let arguments = join([&self.relation.schema, &self.relation.name], ", ", |name| {
-            postgres_protocol::escape::escape_literal(name)
-        });
         for leaf in &self.relation.leaves {
             let table = qualified(&leaf.schema, &leaf.name);
             let kinds = [("AFTER", insert.as_str()), ("AFTER", &update), ("AFTER", &delete), ("BEFORE", "STATEMENT")];
             for (event, (timing, each)) in EVENTS.iter().zip(kinds) {
                 let name = format!("trailgate_{}_{event}", self.shared.id);
                 statements.push(format!(
-                    "CREATE TRIGGER {name} {timing} {event} ON {table} FOR EACH {each} EXECUTE FUNCTION {}({arguments}); \
+                    "CREATE TRIGGER {name} {timing} {event} ON {table} FOR EACH {each} EXECUTE FUNCTION {}(); \
                      ALTER TABLE {table} ENABLE ALWAYS TRIGGER {name}",
                     object("truncate", self.shared)
                 ));

@@ -7,7 +7,7 @@ use crate::drift::{Capturing, Entry};
 use crate::source::cannot_capture;
 use crate::sql::{join, quote};
 use trailgate_protocol::fault::Fault;
-use trailgate_protocol::schema::{self, Column, Definition, Recipe, Table};
+use trailgate_protocol::schema::{self, Column, Definition, Recipe, Table, Traits};
 
 /// The change table has an old and a new value for each, and SQLite allows 2,000 columns.
 const MAX_COLUMNS: usize = 990;
@@ -184,7 +184,14 @@ impl Relation {
                 quote(&self.name)
             )
         };
+        let traits = |column: usize| {
+            let terms = self.indexes.iter().filter(|index| index.is_unique).flat_map(|index| &index.terms);
+            let mut collations =
+                terms.filter(|(at, _)| *at == Some(column)).map(|(_, collation)| collation.to_uppercase());
+            Traits { equality: collations.find(|collation| collation != "BINARY") }
+        };
         Ok(Definition {
+            traits: (0..self.columns.len()).map(traits).collect(),
             table: self.table(),
             not_null: (0..self.columns.len()).filter(|&column| self.columns[column].not_null).collect(),
             indexes: indexes.collect(),

@@ -15,7 +15,7 @@ use crate::versions::{Arithmetic, cannot_share, check_policy, key_columns, secon
 use crate::{Found, KEPT_VALUE_BYTES, SharedTable, Versions};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::fold::{SetAction, Slot};
-use trailgate_protocol::peers::Policy;
+use trailgate_protocol::peers::{MAX_PEERS, Policy};
 use trailgate_protocol::row::{Cell, Row};
 use trailgate_protocol::schema::{Definition, Table, TableName};
 
@@ -56,12 +56,16 @@ fn finds_row(table: &BoundTable, key: &[usize]) -> String {
 }
 
 impl Versions for SqliteTarget {
+    fn engine(&self) -> &'static str {
+        ENGINE
+    }
+
     fn describe(&mut self, table: &TableName) -> Result<Option<Definition>, Fault> {
         let Some(relation) = self.relation(table)? else { return Ok(None) };
         Ok(Some(relation.definition(self.file()?)?))
     }
 
-    fn check_sharing(&mut self, definition: &Definition, policy: &Policy) -> Result<Vec<String>, Fault> {
+    fn check_sharing(&mut self, definition: &Definition, policy: &Policy, number: u8) -> Result<Vec<String>, Fault> {
         check_policy(definition, policy, ENGINE, Arithmetic { adds_decimals: false, ranks_text: true })?;
         let Some(relation) = self.relation(&definition.table.name)? else { return Ok(Vec::new()) };
         let (name, key) = (table_name(&relation.name), relation.key());
@@ -75,8 +79,10 @@ impl Versions for SqliteTarget {
         }
         let rowid = relation.columns.iter().find(|attribute| attribute.is_rowid).map(|attribute| {
             format!(
-                "{name}: give {} a value in every insert; should SQLite choose one that another peer has taken, their routes will stop",
-                attribute.column.name
+                "{name}: give {} a value in every insert, such as one that leaves {} when divided by {MAX_PEERS}; \
+                 should SQLite choose one that another peer has taken, their routes will stop",
+                attribute.column.name,
+                usize::from(number) % MAX_PEERS
             )
         });
         let is_second = |index: &&super::catalog::Index| {

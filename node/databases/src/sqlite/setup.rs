@@ -140,7 +140,6 @@ impl<'a> Setup<'a> {
             if let Some(Versioning { shared, .. }) = versioning(relation) {
                 // This sign alone makes the triggers anew, and tells nobody.
                 entry.rewrite_signs[1] = format!("{} {}", shared.id, shared.policy);
-                entry.marks.extend([shared.mark()]);
             }
             let place = |number: i64, event: &str| {
                 all.iter().position(|(name, _)| *name == trigger_name(prefix, number, event))

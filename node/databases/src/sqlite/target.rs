@@ -179,8 +179,7 @@ impl Target for SqliteTarget {
         let Some((relation, columns)) = self.find(&definition.table.name)? else {
             return create::recipe(definition).map(Presence::Missing);
         };
-        let binding = Binding::check(definition, ENGINE, &columns)?;
-        self.scope.group.iter().try_for_each(|_| binding.check_for_peer())?;
+        Binding::check(definition, ENGINE, &columns, &self.scope)?;
         let has_rows =
             self.file()?.value(&format!("SELECT EXISTS (SELECT 1 FROM {})", self.own_rows(&relation)), [])?;
         Ok(Presence::Present { has_rows })
@@ -257,8 +256,7 @@ impl Target for SqliteTarget {
 
     fn bind(&mut self, table: &Table) -> Result<(Slot, Folding), Fault> {
         let (relation, columns) = self.find(&table.name)?.ok_or_else(|| table_is_gone(table))?;
-        let binding = Binding::new(table, ENGINE, &columns)?;
-        self.scope.group.iter().try_for_each(|_| binding.check_for_peer())?;
+        let binding = Binding::new(table, ENGINE, &columns, &self.scope)?;
         let folding = binding.folding();
         self.tables.push(BoundTable::new(binding, relation));
         Ok((Slot(self.tables.len() - 1), folding))

@@ -18,6 +18,7 @@ use super::schema_sql;
 use super::types::Affinity;
 use super::version_triggers::Versioning;
 use crate::sql::{join, quote};
+use trailgate_protocol::peers::GENERATED;
 
 const NOW: &str = "julianday('now')";
 pub(super) const EVENTS: [&str; 5] = ["before_insert", "before_update", "insert", "update", "delete"];
@@ -163,10 +164,10 @@ impl Triggers<'_> {
             'i' => {
                 let generated =
                     format!("FROM {prefix}displaced WHERE table_number = {number} AND action = 'g' AND at = {NOW}");
-                let flag = format!("CASE WHEN EXISTS (SELECT 1 {generated}) THEN ' generated' ELSE '' END");
+                let flag = format!("CASE WHEN EXISTS (SELECT 1 {generated}) THEN '{GENERATED}' ELSE '' END");
                 (
-                    versioning.write(&new, false, "", &is_last),
-                    format!("CASE WHEN {is_sound} THEN {} || {flag} END", versioning.text(&new)),
+                    versioning.insert(&new, &is_last, &flag),
+                    format!("CASE WHEN {is_sound} THEN {} END", versioning.text(&new)),
                 )
             }
             _ => {
@@ -255,7 +256,9 @@ impl Triggers<'_> {
                 join(&clashes[..nth], "", |noted| format!(" AND NOT coalesce({noted}, 0)"))
             )
         });
-        format!("DELETE FROM {prefix}displaced WHERE at <> {NOW} OR (table_number = {number} AND {still_there}{not_its_victim});\n{notes}")
+        format!(
+            "DELETE FROM {prefix}displaced WHERE at <> {NOW} OR (table_number = {number} AND {still_there}{not_its_victim});\n{notes}"
+        )
     }
 
     /// `applies` says whether this statement's BEFORE trigger ran, and `arrived` whether the row is new to its place.

@@ -8,7 +8,7 @@ use super::types::Affinity;
 use crate::SharedTable;
 use crate::sql::{join, literal, quote};
 use crate::versions::{key_columns, place};
-use trailgate_protocol::peers::Rule;
+use trailgate_protocol::peers::{GENERATED, Rule};
 
 /// Gives the text for one column of the row that a statement is about.
 pub(super) type Columns<'c> = &'c dyn Fn(usize) -> String;
@@ -98,6 +98,21 @@ impl<'a> Versioning<'a> {
 
     /// Gives a new version to each row of `from` that meets `condition`, unless a peer's applier is writing.
     pub fn write(&self, row: Columns<'_>, is_gone: bool, from: &str, condition: &str) -> String {
+        self.upsert(row, is_gone, (from, condition), ("''", "seen"))
+    }
+
+    /// The same for a new row. `flag` says whether SQLite chose its key.
+    pub fn insert(&self, row: Columns<'_>, condition: &str, flag: &str) -> String {
+        self.upsert(row, false, ("", condition), (flag, &format!("replace(seen, '{GENERATED}', '') || excluded.seen")))
+    }
+
+    fn upsert(
+        &self,
+        row: Columns<'_>,
+        is_gone: bool,
+        (from, condition): (&str, &str),
+        (first_seen, next_seen): (&str, &str),
+    ) -> String {
         let (table, member, peer) = (&self.table, &self.member, literal(&self.shared.peer));
         let (first_rank, next_rank) = match &self.shared.policy.rule {
             Rule::Prefer(preferred) if *preferred == self.shared.peer => ("1".into(), "coalesce(rank, 0) + 1"),
@@ -107,9 +122,9 @@ impl<'a> Versioning<'a> {
         let (totals, keep_totals) =
             if is_gone && self.has_delta() { (self.totals(row), "excluded.") } else { ("''".into(), "") };
         format!(
-            "INSERT INTO {table} SELECT {first_rank}, max({}, (SELECT floor + 1 {member})), {peer}, '', {totals}, {}, 1, {} {from} \
+            "INSERT INTO {table} SELECT {first_rank}, max({}, (SELECT floor + 1 {member})), {peer}, {first_seen}, {totals}, {}, 1, {} {from} \
              WHERE {condition} AND NOT (SELECT applying {member}) ON CONFLICT ({}) DO UPDATE SET rank = {next_rank}, \
-             micros = max(excluded.micros, micros + 1), origin = excluded.origin, totals = {keep_totals}totals, \
+             micros = max(excluded.micros, micros + 1), origin = excluded.origin, seen = {next_seen}, totals = {keep_totals}totals, \
              deleted = excluded.deleted, writes = writes + 1;",
             unix_micros("'now'"),
             u8::from(is_gone),
