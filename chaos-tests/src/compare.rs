@@ -3,31 +3,104 @@
 use crate::database::{Database, Engine, Row};
 use anyhow::{Result, bail};
 
-/// Engines print the same number with different trailing zeros, and UTC in different ways.
-fn across_engines(value: &mut String) {
-    if value.contains('.') && value.parse::<f64>().is_ok() {
-        *value = value.trim_end_matches('0').trim_end_matches('.').into();
-    } else if value.ends_with("+00:00") {
-        value.truncate(value.len() - 3);
+struct Column {
+    /// As it is named in a query.
+    name: String,
+    /// The engine's bare name for its type, or `array`.
+    kind: String,
+    bits: String,
+}
+
+fn columns(database: &Database, table: &str) -> Result<Vec<Column>> {
+    let bare = || table[1..table.len() - 1].replace("\"\"", "\"").replace('\'', "''");
+    let sql = match database.engine() {
+        Engine::Postgres => format!(
+            "SELECT attname, CASE typcategory WHEN 'A' THEN 'array' ELSE \
+             (SELECT typname FROM pg_type WHERE oid = coalesce(nullif(t.typbasetype, 0), t.oid)) END, '' \
+             FROM pg_attribute JOIN pg_type t ON t.oid = atttypid \
+             WHERE attrelid = '{}'::regclass AND attnum > 0 ORDER BY attnum",
+            table.replace('\'', "''")
+        ),
+        Engine::Sqlite => format!("SELECT name, '', '' FROM pragma_table_xinfo('{}') WHERE hidden <> 1", bare()),
+        engine => {
+            // MariaDB's JSON is text with a check.
+            let is_json = "EXISTS (SELECT 1 FROM information_schema.check_constraints k WHERE constraint_schema = database() \
+                           AND k.table_name = c.table_name AND check_clause IN \
+                           ('json_valid(`' || column_name || '`)', 'json_valid(\"' || column_name || '\")'))";
+            format!(
+                "SELECT column_name, CAST(IF({}, 'json', data_type) AS char), numeric_precision FROM information_schema.columns c \
+                 WHERE table_schema = database() AND table_name = '{}' ORDER BY ordinal_position",
+                if engine == Engine::Mariadb { is_json } else { "false" },
+                bare()
+            )
+        }
+    };
+    let column = |row: Row| {
+        let [name, kind, bits] = [0, 1, 2].map(|at| row[at].clone().unwrap_or_default());
+        Column { name: format!("\"{}\"", name.replace('"', "\"\"")), kind, bits }
+    };
+    Ok(database.session()?.rows(&sql)?.into_iter().map(column).collect())
+}
+
+/// What to select so that all of a value shows, in a form that its counterpart can have too.
+fn expression(engines: [Engine; 2], Column { name, kind, bits }: &Column, counterpart: &Column) -> String {
+    match (engines[0], kind.as_str(), counterpart.kind.as_str()) {
+        // Between SQLite files, the type of each value must match as well.
+        _ if engines == [Engine::Sqlite; 2] => format!("typeof({name}), hex({name}), {name}"),
+        (Engine::Postgres, "array", "json") => format!("to_json({name})"),
+        (Engine::Postgres, "array", "set") => format!("array_to_string({name}, ',')"),
+        // It would print only six digits.
+        (Engine::Mysql | Engine::Mariadb, "float", _) => format!("CAST({name} AS double)"),
+        (Engine::Mysql | Engine::Mariadb, "bit", _) => format!("lpad(bin({name}), {bits}, '0')"),
+        _ => name.clone(),
     }
 }
 
-fn rows(database: &Database, table: &str, other: Engine) -> Result<Vec<Row>> {
-    let mut session = database.session()?;
-    // Between SQLite files, the type of each value must match as well.
-    let columns = match (database.engine(), other) {
-        (Engine::Sqlite, Engine::Sqlite) => {
-            let name = table[1..table.len() - 1].replace("\"\"", "\"").replace('\'', "''");
-            session.show(&format!("SELECT group_concat(format('typeof(\"%w\"), hex(\"%w\"), \"%w\"', name, name, name)) FROM pragma_table_xinfo('{name}')"))?
+fn without_trailing_zeros(value: &str) -> &str {
+    if value.contains('.') { value.trim_end_matches('0').trim_end_matches('.') } else { value }
+}
+
+/// One spelling for the ways in which engines print the same value of type `kind`.
+fn respell(kind: &str, value: &str) -> Option<String> {
+    Some(match (kind, value) {
+        ("bool" | "tinyint", "t") => "1".into(),
+        ("bool" | "tinyint", "f") => "0".into(),
+        ("numeric" | "decimal", _) => without_trailing_zeros(value).into(),
+        ("float4" | "float", _) => (value.parse::<f64>().ok()? as f32).to_string(),
+        ("float8" | "double", _) => value.parse::<f64>().ok()?.to_string(),
+        ("timestamptz" | "timestamp" | "datetime" | "time" | "interval", _) => {
+            without_trailing_zeros(value.trim_end_matches("+00:00").trim_end_matches("+00")).into()
         }
-        _ => "*".into(),
-    };
-    let mut rows = session.rows(&format!("SELECT {columns} FROM {table}"))?;
-    if database.engine() != other {
-        rows.iter_mut().flatten().flatten().for_each(across_engines);
+        ("bpchar" | "char", _) => value.trim_end_matches(' ').into(),
+        ("json" | "jsonb" | "array", _) => serde_json::from_str::<serde_json::Value>(value).ok()?.to_string(),
+        _ => return None,
+    })
+}
+
+/// The source's rows and the target's, sorted.
+fn rows(databases: [&Database; 2], table: &str) -> Result<[Vec<Row>; 2]> {
+    let (engines, both) =
+        (databases.map(Database::engine), [columns(databases[0], table)?, columns(databases[1], table)?]);
+    if both[0].len() != both[1].len() {
+        bail!("{table} differs: the source has {} columns, and the target {}", both[0].len(), both[1].len());
     }
-    rows.sort_unstable();
-    Ok(rows)
+    // The source's types say which differences are only of spelling. SQLite's say nothing.
+    let typed = &both[usize::from(engines[0] == Engine::Sqlite)];
+    let read = |own: usize, other: usize| {
+        let pairs = both[own].iter().zip(&both[other]);
+        let list: Vec<_> = pairs.map(|(a, b)| expression([engines[own], engines[other]], a, b)).collect();
+        let mut rows = databases[own].session()?.rows(&format!("SELECT {} FROM {table}", list.join(", ")))?;
+        if engines[0] != engines[1] {
+            for (value, column) in rows.iter_mut().flat_map(|row| row.iter_mut().zip(typed)) {
+                if let Some(respelt) = value.as_deref().and_then(|value| respell(&column.kind, value)) {
+                    *value = Some(respelt);
+                }
+            }
+        }
+        rows.sort_unstable();
+        anyhow::Ok(rows)
+    };
+    Ok([read(0, 1)?, read(1, 0)?])
 }
 
 /// Fails unless `target` holds exactly the rows of each of `source`'s tables. Returns how many there are.
@@ -37,7 +110,7 @@ pub fn equal(source: &Database, target: &Database) -> Result<usize> {
         bail!("the source has no tables to compare");
     }
     for table in tables {
-        let (expected, found) = (rows(source, &table, target.engine())?, rows(target, &table, source.engine())?);
+        let [expected, found] = rows([source, target], &table)?;
         if expected != found {
             let at = expected.iter().zip(&found).take_while(|(a, b)| a == b).count();
             let show = |rows: &[Row]| format!("{} rows, with {:.600}", rows.len(), format!("{:?}", rows.get(at)));

@@ -1,8 +1,10 @@
 //! A database as an application sees it, through drivers that share no code with Trailgate's.
 
+use crate::mysql_session;
 use crate::process::run;
-use crate::servers::{self, PASSWORD, Postgres};
+use crate::servers::{self, Mysql, PASSWORD, Postgres};
 use anyhow::{Context, Result, bail};
+use mysql::prelude::Queryable;
 use rusqlite::types::ValueRef;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -13,15 +15,22 @@ use tempfile::TempDir;
 pub enum Engine {
     Postgres,
     Sqlite,
+    Mysql,
+    Mariadb,
 }
 
 impl Engine {
-    pub const ALL: [Engine; 2] = [Engine::Postgres, Engine::Sqlite];
+    pub const ALL: [Engine; 4] = [Engine::Postgres, Engine::Sqlite, Engine::Mysql, Engine::Mariadb];
+
+    pub fn is_mysql_family(self) -> bool {
+        matches!(self, Engine::Mysql | Engine::Mariadb)
+    }
 
     /// An empty database.
     pub fn create(self) -> Result<Database> {
         match self {
             Engine::Postgres => servers::shared()?.create_database(),
+            Engine::Mysql | Engine::Mariadb => servers::shared_mysql(self)?.create_database(),
             Engine::Sqlite => {
                 let folder = Arc::new(tempfile::Builder::new().prefix("trailgate-sqlite-").tempdir()?);
                 let database = Database::Sqlite { path: folder.path().join("data.db"), _folder: folder };
@@ -35,6 +44,7 @@ impl Engine {
 pub enum Database {
     Postgres { server: Postgres, name: String },
     Sqlite { path: PathBuf, _folder: Arc<TempDir> },
+    Mysql { server: Mysql, name: String },
 }
 
 /// Each value as text, and `None` for NULL.
@@ -43,6 +53,7 @@ pub type Row = Vec<Option<String>>;
 pub enum Session {
     Postgres(Box<postgres::Client>),
     Sqlite(rusqlite::Connection),
+    Mysql(mysql::Conn),
 }
 
 impl Session {
@@ -50,6 +61,7 @@ impl Session {
         let outcome = match self {
             Session::Postgres(client) => client.batch_execute(sql).map_err(anyhow::Error::from),
             Session::Sqlite(connection) => connection.execute_batch(sql).map_err(anyhow::Error::from),
+            Session::Mysql(connection) => mysql_session::rows(connection, sql).map(drop),
         };
         outcome.with_context(|| format!("in: {sql:.300}"))
     }
@@ -64,6 +76,10 @@ impl Session {
             Session::Sqlite(connection) => {
                 let mut statement = connection.prepare(sql)?;
                 Ok(values.try_for_each(|value| statement.execute([value]).map(drop))?)
+            }
+            Session::Mysql(connection) => {
+                let (statement, uses) = (connection.prep(sql.replace("$1", "?"))?, sql.matches("$1").count());
+                Ok(values.try_for_each(|value| connection.exec_drop(&statement, vec![value; uses]))?)
             }
         }
     }
@@ -93,6 +109,9 @@ impl Session {
                 let rows = select.query_map([], |row| (0..columns).map(|at| row.get_ref(at).map(text)).collect())?;
                 Ok(rows.collect::<Result<_, _>>()?)
             }
+            Session::Mysql(connection) => {
+                mysql_session::rows(connection, sql).with_context(|| format!("in: {sql:.300}"))
+            }
         }
     }
 
@@ -109,7 +128,11 @@ impl Session {
 
 impl Database {
     pub fn engine(&self) -> Engine {
-        if matches!(self, Database::Postgres { .. }) { Engine::Postgres } else { Engine::Sqlite }
+        match self {
+            Database::Postgres { .. } => Engine::Postgres,
+            Database::Sqlite { .. } => Engine::Sqlite,
+            Database::Mysql { server, .. } => server.engine,
+        }
     }
 
     pub fn url(&self) -> String {
@@ -118,6 +141,10 @@ impl Database {
                 format!("postgres://postgres:{PASSWORD}@127.0.0.1:{}/{name}", server.port)
             }
             Database::Sqlite { path, .. } => format!("sqlite:{}", path.display()),
+            Database::Mysql { server, name } => {
+                let scheme = if server.engine == Engine::Mysql { "mysql" } else { "mariadb" };
+                format!("{scheme}://root:{PASSWORD}@127.0.0.1:{}/{name}", server.port)
+            }
         }
     }
 
@@ -136,6 +163,7 @@ impl Database {
                 Session::Sqlite(rusqlite::Connection::open(path)?),
                 "PRAGMA busy_timeout = 60000; PRAGMA synchronous = OFF",
             ),
+            Database::Mysql { server, name } => return mysql_session::connect(server, name).map(Session::Mysql),
         };
         session.run(settings).map(|()| session)
     }
@@ -171,6 +199,9 @@ impl Database {
                 run(self.client("psql")?.args(["-qX", "--set=ON_ERROR_STOP=1", "--file"]).arg(script)).map(drop)
             }
             Database::Sqlite { .. } => self.run(&std::fs::read_to_string(script)?),
+            Database::Mysql { server, name } => {
+                run(server.client()?.arg(name).stdin(std::fs::File::open(script)?)).map(drop)
+            }
         }
     }
 
@@ -186,12 +217,24 @@ impl Database {
                 "SELECT '\"' || replace(name, '\"', '\"\"') || '\"' FROM sqlite_schema \
                  WHERE type = 'table' AND name NOT LIKE 'sqlite%' AND name NOT GLOB '_trailgate_*' ORDER BY 1"
             }
+            Engine::Mysql | Engine::Mariadb => {
+                "SELECT '\"' || replace(table_name, '\"', '\"\"') || '\"' FROM information_schema.tables \
+                 WHERE table_schema = database() AND table_type <> 'VIEW' AND left(table_name, 11) <> '_trailgate_'"
+            }
         };
-        Ok(self.session()?.rows(sql)?.into_iter().flatten().flatten().collect())
+        let mut tables: Vec<String> = self.session()?.rows(sql)?.into_iter().flatten().flatten().collect();
+        tables.sort();
+        Ok(tables)
     }
 
-    /// The name of a captured or loaded SQLite file's own table, such as `changes`.
+    /// The name of one of Trailgate's tables in SQLite or MySQL, such as `changes`, ready for a query.
     pub fn own_table(&self, name: &str) -> Result<String> {
+        if self.engine().is_mysql_family() {
+            return self.show(&format!(
+                "SELECT '\"' || table_name || '\"' FROM information_schema.tables \
+                 WHERE table_schema = database() AND table_name RLIKE '^_trailgate_.*_{name}$'"
+            ));
+        }
         self.show(&format!("SELECT name FROM sqlite_schema WHERE name GLOB '_trailgate_*_{name}'"))
     }
 
@@ -208,6 +251,19 @@ impl Database {
             Engine::Sqlite => {
                 self.show(&format!("SELECT format('change:%019d', max(id)) FROM {}", self.own_table("changes")?))
             }
+            engine => {
+                let set = self.show(if engine == Engine::Mysql {
+                    "SELECT @@global.gtid_executed"
+                } else {
+                    "SELECT @@gtid_binlog_pos"
+                })?;
+                let (notices, id) = (self.own_table("notices")?, fastrand::i64(1..));
+                self.run(&format!(
+                    "BEGIN; INSERT INTO {notices} (id, kind, name, body) VALUES ({id}, 'now', '', ''); \
+                     DELETE FROM {notices} WHERE id = {id}; COMMIT"
+                ))?;
+                Ok(format!("gtid:{:020}", mysql_session::count_gtids(engine, &set)? + 1))
+            }
         }
     }
 
@@ -219,6 +275,24 @@ impl Database {
                  + (SELECT count(*) FROM pg_replication_slots WHERE database = current_database())"
             }
             Engine::Sqlite => "SELECT count(*) FROM sqlite_schema WHERE name GLOB '*_trailgate_*'",
+            Engine::Mysql | Engine::Mariadb => {
+                "SELECT count(*) FROM (SELECT table_name AS name FROM information_schema.tables WHERE table_schema = database() \
+                 UNION ALL SELECT trigger_name FROM information_schema.triggers WHERE trigger_schema = database() \
+                 UNION ALL SELECT routine_name FROM information_schema.routines WHERE routine_schema = database()) AS o \
+                 WHERE left(name, 11) = '_trailgate_'"
+            }
+        })
+    }
+
+    /// Leaves the server only a fresh binlog file, so it is not for a shared one.
+    pub fn purge_binlog(&self) -> Result<()> {
+        let mut session = self.session()?;
+        let files = session.rows("FLUSH BINARY LOGS; SHOW BINARY LOGS")?;
+        let newest = files.last().and_then(|file| file[0].clone()).context("there is no binlog")?;
+        // A file stays while a reader that has died is still thought to be in it, or recovery would need it.
+        crate::until("the binlog is purged", || {
+            session.run(&format!("PURGE BINARY LOGS TO '{newest}'"))?;
+            Ok(session.rows("SHOW BINARY LOGS")?.len() == 1)
         })
     }
 

@@ -8,6 +8,7 @@ pub mod database;
 pub mod hub;
 pub mod limits;
 pub mod mesh;
+pub mod mysql_session;
 pub mod nodes;
 pub mod process;
 pub mod proxy;

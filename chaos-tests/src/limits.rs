@@ -34,7 +34,7 @@ impl Run {
         let seconds = self.started.elapsed().as_secs();
         let digest = match self.cluster.source.engine() {
             Engine::Postgres => "SELECT count(*), sum(v), sum(hashtext(md5(data))) FROM t",
-            Engine::Sqlite => "SELECT count(*), sum(v), sum(length(data)), max(hex(substr(data, -64))) FROM t",
+            _ => "SELECT count(*), sum(v), sum(length(data)), max(hex(substr(data, -64))) FROM t",
         };
         ensure!(self.cluster.source.show(digest)? == self.cluster.target.show(digest)?, "{what}: the tables differ");
         let mut peak = |node: &str| self.cluster.node(node)?.peak_megabytes().context("only Linux reports memory");
@@ -66,7 +66,7 @@ fn noise(source: &Database, megabytes: u64) -> Result<String> {
 }
 
 pub fn run(binary: &Path, installation: &Installation) -> Result<()> {
-    for engine in Engine::ALL {
+    for engine in [Engine::Postgres, Engine::Sqlite] {
         // Servers of their own for each case, so that each gives its disk back.
         let case = |play: &dyn Fn(Run) -> Result<()>| {
             let start = || PostgresServer::start(installation, "fsync = off\nshared_buffers = 512MB");

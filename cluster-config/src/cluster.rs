@@ -57,6 +57,7 @@ pub struct Route {
     pub load: LoadMode,
     pub truncate: TruncatePolicy,
     pub source_column: Option<SourceColumn>,
+    pub columns: Arc<crate::ColumnRules>,
     /// Set for a route between peers.
     pub peering: Option<Arc<Peering>>,
     pub place: Place,
@@ -95,7 +96,13 @@ impl Route {
     /// Refuses a table that the flow names and that is not among `existing`: most likely it is misspelt.
     pub fn check_names(&self, existing: &[TableName]) -> Result<(), Fault> {
         self.selection.check_names(existing)?;
-        let with_rules = self.peering.iter().flat_map(|peering| peering.patterns()).cloned().collect();
+        let with_rules = self
+            .peering
+            .iter()
+            .flat_map(|peering| peering.patterns())
+            .chain(self.columns.patterns())
+            .cloned()
+            .collect();
         Selection { tables: Some(with_rules), except: Vec::new() }.check_names(existing)
     }
 

@@ -1,6 +1,7 @@
 //! The cluster file: parsed, checked, and planned into routes.
 
 mod cluster;
+mod columns;
 mod error;
 mod expand;
 mod parse;
@@ -11,6 +12,7 @@ mod section;
 mod selection;
 
 pub use cluster::{Cluster, Database, LoadMode, Node, Place, Route, TrailLimits, TruncatePolicy};
+pub use columns::ColumnRules;
 pub use error::ConfigError;
 pub use peers::Peering;
 pub use selection::{Pattern, Selection};

@@ -1,6 +1,7 @@
 //! From flows to routes.
 
 use crate::cluster::{Database, LoadMode, Node, Place, Route, TruncatePolicy};
+use crate::columns::ColumnRules;
 use crate::error::{ConfigError, Located};
 use crate::peers::Peering;
 use crate::section::Section;
@@ -15,7 +16,7 @@ const ONE_WAY_KEYS: &[&str] = &["from", "to", "source_column", "truncate"];
 const PEER_KEYS: &[&str] = &["peers", "seed", "conflict"];
 const SHARED_KEYS: &[&str] = &["tables", "except", "load", "on_error", "ddl", "table"];
 /// Of a table's section, and not yet built.
-pub(crate) const MAPPING_KEYS: &[&str] = &["target", "where", "exclude", "rename", "set", "key", "history", "column"];
+pub(crate) const MAPPING_KEYS: &[&str] = &["target", "where", "exclude", "rename", "set", "key", "history"];
 const LOAD_MODES: &[(&str, LoadMode)] =
     &[("empty", LoadMode::Empty), ("replace", LoadMode::Replace), ("merge", LoadMode::Merge), ("none", LoadMode::None)];
 const TRUNCATE_POLICIES: &[(&str, TruncatePolicy)] =
@@ -48,6 +49,7 @@ struct Flow {
     load: LoadMode,
     truncate: TruncatePolicy,
     source_column: Option<String>,
+    columns: Arc<ColumnRules>,
     peering: Option<Arc<Peering>>,
 }
 
@@ -64,10 +66,6 @@ impl Flow {
             (peers, ends(section, "peers", databases)?, Some(Arc::new(peering)))
         } else {
             section.refuse(PEER_KEYS, "has no use without `peers`")?;
-            for (_, table) in section.named_sections("table")? {
-                table.refuse(&["conflict", "delta"], "has no use without `peers`")?;
-                table.allow(&[], MAPPING_KEYS)?;
-            }
             (ends(section, "from", databases)?, ends(section, "to", databases)?, None)
         };
         let source_column = section.text("source_column")?.map(|column| column.value);
@@ -78,6 +76,7 @@ impl Flow {
             selection: selection(section, is_peers)?,
             load: section.choice("load", LOAD_MODES, &[])?.unwrap_or_default(),
             truncate: section.choice("truncate", TRUNCATE_POLICIES, &[])?.unwrap_or_default(),
+            columns: Arc::new(if is_peers { ColumnRules::default() } else { ColumnRules::parse(section)? }),
             sources,
             targets,
             source_column,
@@ -115,6 +114,7 @@ impl Flow {
             load: self.load,
             truncate: self.truncate,
             source_column: self.source_column.clone().map(|name| SourceColumn { name, source: id.from.clone() }),
+            columns: self.columns.clone(),
             peering: self.peering.clone(),
             place: Place::default(),
             id,

@@ -104,7 +104,7 @@ impl Batch {
     ) -> Result<Self, FormatError> {
         let contents = self.unpack(&mut Decompressor::default())?;
         let kept: Vec<bool> = contents.tables.iter().map(|table| keep(&table.name)).collect();
-        let (mut records, mut changes, mut is_barred, mut versions) = (Vec::new(), 0, false, None);
+        let (mut records, mut changes, mut is_barred, mut prefix) = (Vec::new(), 0, false, None);
         for record in contents.records() {
             let mut record = record?;
             match &mut record {
@@ -115,12 +115,12 @@ impl Batch {
             match record {
                 // Stamps stay, even with nothing under them: they are the proof that history continues.
                 Record::At { .. } | Record::Commit { .. } => record.put(&mut records),
-                Record::Versions { .. } => versions = Some(record),
+                Record::Versions { .. } | Record::Unchecked => prefix = Some(record),
                 _ if !is_barred && record.tables().iter().any(|&table| kept[table as usize]) => {
                     changes += 1;
-                    versions.take().into_iter().chain([record]).for_each(|record| record.put(&mut records));
+                    prefix.take().into_iter().chain([record]).for_each(|record| record.put(&mut records));
                 }
-                _ => versions = None,
+                _ => prefix = None,
             }
         }
         if changes == self.header.changes && !kept.contains(&false) {

@@ -120,10 +120,10 @@ impl Cutter {
         action: Action,
         fill: impl FnOnce(&mut Vec<u8>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        self.versioned_row("", table, action, fill)
+        self.prefixed_row(None, table, action, fill)
     }
 
-    /// As [`Self::row`], with the versions that a peer gave the row, if any. The two stay in one batch.
+    /// As [`Self::row`], with the versions that a peer gave the row, if any.
     #[inline]
     pub fn versioned_row(
         &mut self,
@@ -132,12 +132,22 @@ impl Cutter {
         action: Action,
         fill: impl FnOnce(&mut Vec<u8>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
+        self.prefixed_row((!versions.is_empty()).then_some(Record::Versions { text: versions }), table, action, fill)
+    }
+
+    /// As [`Self::row`], after a record that says more about the row. The two stay in one batch.
+    #[inline]
+    pub fn prefixed_row(
+        &mut self,
+        prefix: Option<Record<'_>>,
+        table: TableId,
+        action: Action,
+        fill: impl FnOnce(&mut Vec<u8>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
         if self.at.is_empty() {
             return Ok(());
         }
-        if !versions.is_empty() {
-            Record::Versions { text: versions }.put(&mut self.records);
-        }
+        prefix.iter().for_each(|prefix| prefix.put(&mut self.records));
         let start = self.records.len();
         action.put(table, &mut self.records);
         let filled = fill(&mut self.records)

@@ -9,6 +9,7 @@
 
 pub mod batch;
 pub mod chunk;
+pub mod column_rule;
 pub mod custody;
 pub mod cutter;
 mod decimal;
@@ -24,5 +25,5 @@ pub mod row;
 pub mod schema;
 pub mod source_column;
 pub mod status;
-mod temporal;
+pub mod temporal;
 pub mod value;

@@ -13,6 +13,7 @@ const TRUNCATE: u8 = 3;
 const TABLE_ADDED: u8 = 4;
 const TABLE_CHANGED: u8 = 5;
 const VERSIONS: u8 = 6;
+const UNCHECKED: u8 = 7;
 
 /// Names a table description within one batch.
 pub type TableId = u32;
@@ -89,6 +90,8 @@ pub enum Record<'a> {
     Versions {
         text: &'a str,
     },
+    /// The row that comes next was written with foreign keys off, so it set off no cascade.
+    Unchecked,
     /// These tables were emptied together.
     Truncate {
         tables: Vec<TableId>,
@@ -132,6 +135,7 @@ impl<'a> Record<'a> {
                 out.push(VERSIONS);
                 put_str(out, text);
             }
+            Record::Unchecked => out.push(UNCHECKED),
             Record::Truncate { tables } => {
                 out.push(TRUNCATE);
                 put_varint(out, tables.len() as u64);
@@ -171,6 +175,7 @@ impl<'a> Record<'a> {
             }
             COMMIT => Record::Commit { position: take_str(input)? },
             VERSIONS => Record::Versions { text: take_str(input)? },
+            UNCHECKED => Record::Unchecked,
             TRUNCATE => {
                 let tables = (0..take_varint(input)?).map(|_| table(input).map(|(id, _)| id));
                 Record::Truncate { tables: tables.collect::<Result<_, _>>()? }
@@ -194,7 +199,7 @@ impl<'a> Record<'a> {
 
     pub fn tables(&self) -> &[TableId] {
         match self {
-            Record::At { .. } | Record::Commit { .. } | Record::Versions { .. } => &[],
+            Record::At { .. } | Record::Commit { .. } | Record::Versions { .. } | Record::Unchecked => &[],
             Record::Truncate { tables } => tables,
             Record::Row { table, .. } | Record::TableAdded { table } | Record::TableChanged { table, .. } => {
                 std::slice::from_ref(table)

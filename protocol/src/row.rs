@@ -126,7 +126,7 @@ pub struct Row<'a>(&'a [u8]);
 impl<'a> Row<'a> {
     /// Takes a row from `input`, checking that it has exactly `columns` cells.
     #[inline]
-    pub(crate) fn take(input: &mut &'a [u8], columns: usize) -> Result<Self, FormatError> {
+    pub fn take(input: &mut &'a [u8], columns: usize) -> Result<Self, FormatError> {
         let length = u32::from_le_bytes(take_array(input)?);
         let bytes = take(input, length.into())?;
         let mut rest = bytes;
@@ -136,7 +136,7 @@ impl<'a> Row<'a> {
         if rest.is_empty() { Ok(Row(bytes)) } else { Err(FormatError::malformed("a row has too many cells")) }
     }
 
-    pub(crate) fn put(self, out: &mut Vec<u8>) {
+    pub fn put(self, out: &mut Vec<u8>) {
         out.extend((self.0.len() as u32).to_le_bytes());
         out.extend_from_slice(self.0);
     }

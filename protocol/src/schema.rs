@@ -66,6 +66,10 @@ pub enum Kind {
     Opaque,
     /// No declared type: each value has its own.
     Any,
+    /// Signed hours, minutes and seconds, as `-838:59:59.5`.
+    Duration {
+        digits: u8,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,12 +89,29 @@ pub struct Table {
     pub columns: Vec<Column>,
     /// Indexes into `columns`, ascending. Empty when rows are told apart only by all of their values.
     pub key: Vec<usize>,
+    /// The foreign keys by which the source changes this table's rows without logging it. Batches leave them out.
+    pub cascades: Vec<Cascade>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cascade {
+    pub parent: TableName,
+    /// Each of the child's columns, and the parent's that it refers to.
+    pub columns: Vec<(String, String)>,
+    pub on_delete: Option<Reaction>,
+    pub on_update: Option<Reaction>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reaction {
+    Follow,
+    SetNull,
 }
 
 impl Table {
     /// A description for a record that names a table but holds none of its rows.
     pub fn named(name: TableName) -> Self {
-        Self { name, engine: String::new(), columns: Vec::new(), key: Vec::new() }
+        Self { name, engine: String::new(), columns: Vec::new(), key: Vec::new(), cascades: Vec::new() }
     }
 
     /// Says how rows described as `newer` differ from those that `self` describes, if they do.
@@ -144,6 +165,17 @@ pub struct Definition {
 pub struct Traits {
     /// Names the rule by which different texts are equal here, if there is one.
     pub equality: Option<String>,
+    /// Its default, if any engine can have it.
+    pub preset: Option<Preset>,
+    /// The database numbers new rows here.
+    pub is_counter: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Preset {
+    /// As a text cell of the column would have it.
+    Value(String),
+    Now,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -19,6 +19,7 @@ impl SourceColumn {
         if !table.key.is_empty() {
             table.key.push(table.columns.len());
         }
+        table.cascades.iter_mut().for_each(|cascade| cascade.columns.push((self.name.clone(), self.name.clone())));
         let kind = Kind::Text { max_chars: None };
         table.columns.push(Column { name: self.name.clone(), kind, native_type: "text".into() });
     }
@@ -28,6 +29,7 @@ impl SourceColumn {
         let mut table = table.clone();
         table.columns.pop();
         table.key.pop();
+        table.cascades.iter_mut().for_each(|cascade| drop(cascade.columns.pop()));
         table
     }
 
@@ -42,6 +44,7 @@ impl SourceColumn {
         }
         self.add_to_table(table);
         definition.not_null.push(at);
+        definition.traits.iter_mut().for_each(|traits| traits.is_counter = false);
         definition.traits.push(Default::default());
         let unique = definition.indexes.iter_mut().filter(|index| index.unique).map(|index| &mut index.columns);
         unique.chain([&mut definition.primary_key]).filter(|key| !key.is_empty()).for_each(|key| key.insert(0, at));

@@ -1,7 +1,7 @@
 //! Recognises ISO 8601 dates and times.
 //!
 //! Servers accept far more than this, and quietly make something of it: `now`, `01/02/2024`, a zone that
-//! they then ignore, a seventh decimal that they round. Whether a day exists is left for them to say.
+//! they then ignore, a seventh decimal that they round.
 
 /// Which parts a date or a time has.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -13,6 +13,8 @@ pub(crate) struct Moment {
     pub digits: usize,
     /// It names an offset other than UTC's.
     pub has_offset: bool,
+    /// No calendar has its day, or no clock its hour.
+    pub is_impossible: bool,
 }
 
 fn number(text: &mut &str, lengths: std::ops::RangeInclusive<usize>) -> Option<u32> {
@@ -26,17 +28,34 @@ fn field(text: &mut &str, separator: char) -> Option<u32> {
     number(text, 2..=2)
 }
 
+fn days_in(year: u32, month: u32) -> u32 {
+    match month {
+        2 => 28 + u32::from(year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400))),
+        4 | 6 | 9 | 11 => 30,
+        1..=12 => 31,
+        _ => 0,
+    }
+}
+
+/// The whole hours of a duration such as `-838:59:59.5`, and its decimals of a second less trailing zeros.
+pub fn duration(text: &str) -> Option<(u32, usize)> {
+    let (mut rest, decimals) =
+        text.strip_prefix('-').unwrap_or(text).split_once('.').unwrap_or((text.trim_start_matches('-'), ""));
+    let (hours, minutes, seconds) = (number(&mut rest, 2..=9)?, field(&mut rest, ':')?, field(&mut rest, ':')?);
+    let is_whole = rest.is_empty() && minutes.max(seconds) < 60 && decimals.bytes().all(|byte| byte.is_ascii_digit());
+    is_whole.then_some((hours, decimals.trim_end_matches('0').len()))
+}
+
 impl Moment {
     pub fn parse(text: &str) -> Option<Self> {
         if matches!(text, "infinity" | "-infinity") {
             return Some(Self { has_date: true, ..Self::default() });
         }
-        let mut rest = text.strip_suffix(" BC").unwrap_or(text);
+        let (mut rest, is_bc) = text.strip_suffix(" BC").map_or((text, false), |rest| (rest, true));
         let mut moment = Self { has_date: rest.as_bytes().get(2) != Some(&b':'), ..Self::default() };
         if moment.has_date {
-            number(&mut rest, 4..=7)?;
-            field(&mut rest, '-')?;
-            field(&mut rest, '-')?;
+            let (year, month, day) = (number(&mut rest, 4..=7)?, field(&mut rest, '-')?, field(&mut rest, '-')?);
+            moment.is_impossible = year == 0 || !(1..=days_in(year - u32::from(is_bc), month)).contains(&day);
             if rest.is_empty() {
                 return Some(moment);
             }
@@ -52,6 +71,7 @@ impl Moment {
             rest = decimals.trim_start_matches(|c: char| c.is_ascii_digit());
             moment.digits = decimals[..decimals.len() - rest.len()].trim_end_matches('0').len();
         }
+        moment.is_impossible |= minute > 59 || (hour, minute + second, moment.digits) > (24, 0, 0);
         moment.has_time = hour + minute + second > 0 || moment.digits > 0;
         if !matches!(rest, "" | "Z") {
             let offset = rest.strip_prefix(['+', '-']).filter(|offset| offset.len() >= 2)?;

@@ -5,7 +5,7 @@
 use crate::decimal::Numeral;
 use crate::row::Cell;
 use crate::schema::Kind;
-use crate::temporal::Moment;
+use crate::temporal::{Moment, duration};
 use std::borrow::Cow;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -85,7 +85,17 @@ impl<'a> Value<'a> {
             (Kind::Float { bits }, value) => value.float(bits),
             (Kind::Decimal { limit }, value) => value.decimal(limit),
             (Kind::Text { max_chars }, value) => value.text(max_chars),
-            (Kind::Json | Kind::Uuid | Kind::Opaque, value) => value.text(None),
+            (Kind::Opaque, value) => value.text(None),
+            (Kind::Json, value) => value
+                .text_that(Misfit("is not JSON"), |text| serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()),
+            (Kind::Uuid, value) => value.text_that(Misfit("is not a UUID"), |text| {
+                let digits = || text.bytes().filter(|byte| !b"-{}".contains(byte));
+                digits().count() == 32 && digits().all(|byte| byte.is_ascii_hexdigit())
+            }),
+            (Kind::Duration { digits }, value) => value
+                .text_that(Misfit("is not a duration that the column keeps"), |text| {
+                    duration(text).is_some_and(|(_, decimals)| decimals <= digits.into())
+                }),
             (Kind::Date | Kind::Time { .. } | Kind::Timestamp { .. } | Kind::Instant { .. }, value) => {
                 value.check_moment(kind).map(|()| value)
             }
@@ -167,6 +177,22 @@ impl<'a> Value<'a> {
         }
     }
 
+    fn text_that(self, otherwise: Misfit, is_right: impl FnOnce(&str) -> bool) -> Result<Self, Misfit> {
+        match self.text(None)? {
+            Value::Text(text) if str::from_utf8(&text).is_ok_and(is_right) => Ok(Value::Text(text)),
+            _ => Err(otherwise),
+        }
+    }
+
+    /// Text without its NUL characters and any bytes that are not UTF-8, and no longer than `kind` allows.
+    pub fn cut(self, kind: Kind) -> Self {
+        let (Value::Text(text), Kind::Text { max_chars }) = (&self, kind) else { return self };
+        let kept = text.utf8_chunks().flat_map(|chunk| chunk.valid().chars()).filter(|c| *c != '\0');
+        Value::Text(
+            kept.take(max_chars.map_or(usize::MAX, |most| most as usize)).collect::<String>().into_bytes().into(),
+        )
+    }
+
     /// A time with no zone is taken to be in UTC, and the other way round.
     fn check_moment(&self, kind: Kind) -> Result<(), Misfit> {
         let text = if let Value::Text(text) = self { str::from_utf8(text).ok() } else { None };
@@ -176,7 +202,9 @@ impl<'a> Value<'a> {
             Kind::Timestamp { digits } | Kind::Instant { digits } => (true, digits),
             _ => (true, 0),
         };
-        if moment.has_date != wants_date {
+        if moment.is_impossible {
+            Err(Misfit("is not a real date or time"))
+        } else if moment.has_date != wants_date {
             Err(Misfit(if wants_date { "has no date" } else { "has a date" }))
         } else if kind == Kind::Date && moment.has_time {
             Err(Misfit("has a time of day"))

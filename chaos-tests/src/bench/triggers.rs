@@ -39,7 +39,7 @@ pub fn run(binary: &Path, installation: &Installation, rounds: u64) -> Result<()
         "microseconds a row, with no commit synced\n{:<30} {:>10} {:>16} {:>16}",
         "", "no capture", "one-way", "peer"
     );
-    for engine in Engine::ALL {
+    for engine in [Engine::Postgres, Engine::Sqlite] {
         let create = || if engine == Engine::Postgres { server.reach.create_database() } else { engine.create() };
         let mut cases = Vec::new();
         for flow in FLOWS {

@@ -4,8 +4,9 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use std::path::PathBuf;
 use std::process::Command;
+use trailgate_chaos_tests::database::Engine;
 use trailgate_chaos_tests::process::show;
-use trailgate_chaos_tests::servers::{self, Installation, PostgresServer, VERSIONS};
+use trailgate_chaos_tests::servers::{self, Installation, MysqlServer, PostgresServer, VERSIONS};
 use trailgate_chaos_tests::{bench, chaos, limits, trailgate_binary, workspace};
 
 #[derive(Parser)]
@@ -45,6 +46,14 @@ fn test(arguments: &[String]) -> Result<()> {
     tests.env("TRAILGATE_TEST_POSTGRES_URL", server.reach.create_database()?.url());
     tests.env(servers::PORT_VARIABLE, server.reach.port.to_string());
     tests.env(servers::INSTALLATIONS_VARIABLE, std::env::join_paths(installations.iter().map(|found| &found.bin))?);
+    let mysql_servers = [Engine::Mysql, Engine::Mariadb].map(|engine| {
+        let started = servers::provide_mysql(engine)
+            .and_then(|()| MysqlServer::for_tests(engine, &["--innodb-buffer-pool-size=256M"]));
+        started.with_context(|| format!("this machine has no {engine:?} server, so the tests that need one fail"))
+    });
+    for server in mysql_servers.iter().flatten() {
+        tests.env(servers::mysql_port_variable(server.reach.engine), server.reach.port.to_string());
+    }
     // These tests mostly wait on other processes.
     tests.env("RUST_TEST_THREADS", std::env::var("RUST_TEST_THREADS").unwrap_or_else(|_| "4".into()));
     let has_samples = std::env::var_os("TRAILGATE_SAMPLES").is_some();
@@ -54,7 +63,12 @@ fn test(arguments: &[String]) -> Result<()> {
         println!("LEFT OUT: PostgreSQL {version}, which is not installed. With micromamba on the PATH, it would be.");
     }
     if !has_samples {
-        println!("LEFT OUT: the Pagila and Chinook tests, because TRAILGATE_SAMPLES is not set. See docs/testing.md.");
+        println!(
+            "LEFT OUT: the Pagila, Sakila and Chinook tests, because TRAILGATE_SAMPLES is not set. See docs/testing.md."
+        );
+    }
+    for error in mysql_servers.iter().filter_map(|server| server.as_ref().err()) {
+        println!("MISSING: {error:#}");
     }
     outcome
 }

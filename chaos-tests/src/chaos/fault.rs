@@ -57,7 +57,7 @@ pub enum Fault {
     RuinedOpenSegment(Side),
     DeletedDataFolder(Side),
     SecondProcess(Side),
-    /// The slot is dropped, or the change table emptied.
+    /// The slot is dropped, the binlog purged, or the change table emptied.
     LogLost,
     SlotMadeAgain,
     Restored(Side),
@@ -115,11 +115,11 @@ impl Fault {
     }
 
     fn can_happen(self, engines: [Engine; 2], phase: Phase) -> bool {
-        let has_server = |side: Side| engines[side as usize] == Engine::Postgres;
+        let has_server = |side: Side| engines[side as usize] != Engine::Sqlite;
         match self {
             Fault::DatabaseCrash(side) | Fault::DatabaseRestart(side) | Fault::HalfOpen(side) => has_server(side),
             Fault::LostCommitReply => has_server(Side::Target),
-            Fault::SlotMadeAgain => has_server(Side::Source),
+            Fault::SlotMadeAgain => engines[0] == Engine::Postgres,
             Fault::Panic(_, point) | Fault::CrashAt(_, point) => !point.starts_with("load.") || phase == Phase::Load,
             _ => true,
         }

@@ -1,12 +1,13 @@
 //! How each fault is caused, and then healed. A fault lasts for a number of the applications' transactions.
 
 use super::fault::{Fault, Link, Phase, Side};
+use super::server::Server;
 use super::{Stage, disk};
 use crate::cluster::WEST;
 use crate::database::{Database, Engine};
+use crate::mysql_session::{DEADLOCK, error_code};
 use crate::process::{Process, run};
 use crate::proxy::{TcpProxy, Weather};
-use crate::servers::PostgresServer;
 use crate::until;
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
@@ -26,7 +27,7 @@ fn copy_tree(from: &Path, to: &Path) -> Result<()> {
 }
 
 impl Stage {
-    fn server(&mut self, side: Side) -> Result<&mut (PostgresServer, TcpProxy)> {
+    fn server(&mut self, side: Side) -> Result<&mut (Server, TcpProxy)> {
         self.servers[side as usize].as_mut().context("this engine has no server")
     }
 
@@ -115,11 +116,8 @@ impl Stage {
             Fault::PowerLoss(side) => self.lose_power(side, phase),
             Fault::Link(link) => self.spoil_link(link),
             Fault::DatabaseCrash(side) | Fault::DatabaseRestart(side) => {
-                self.server(side)?.0.stop(if matches!(fault, Fault::DatabaseCrash(_)) {
-                    Signal::QUIT
-                } else {
-                    Signal::INT
-                })?;
+                let (server, _) = self.server(side)?;
+                if fault == Fault::DatabaseCrash(side) { server.crash() } else { server.shut_down() }?;
                 self.write(20).and_then(|()| self.server(side)?.0.resume())
             }
             Fault::HalfOpen(side) => self.server(side).map(|(_, proxy)| proxy.go_silent()),
@@ -200,7 +198,7 @@ impl Stage {
         Ok(())
     }
 
-    /// The application must never be the one that fails.
+    /// The application must never be the one that fails, except in InnoDB, which picks the victim by itself.
     fn deadlock(&mut self) -> Result<()> {
         let (mut application, mut tables) =
             (self.cluster.target.session()?, ["accounts", "transfers", "journal", "seats"]);
@@ -209,6 +207,20 @@ impl Stage {
                 .run("BEGIN IMMEDIATE")
                 .and_then(|()| self.write(250))
                 .and_then(|()| application.run("COMMIT"));
+        }
+        if self.cluster.target.engine().is_mysql_family() {
+            for _ in 0..2 {
+                application.run("BEGIN")?;
+                for table in tables {
+                    match application.run(&format!("SELECT count(*) FROM {table} LOCK IN SHARE MODE")) {
+                        Err(error) if error_code(&error) == Some(DEADLOCK) => break,
+                        outcome => outcome.and_then(|()| self.write(20))?,
+                    }
+                }
+                application.run("COMMIT")?;
+                tables.reverse();
+            }
+            return Ok(());
         }
         // With the default, its own check could fall in the moment before Trailgate gives way.
         application.run("SET deadlock_timeout = '60s'")?;
@@ -234,8 +246,14 @@ impl Stage {
             self.cluster.trailgate().args(["run", "--node", WEST, "--config", "second.toml"]).stderr(log),
         )?;
         // In a SQLite file, the paused one may hold the only write lock.
-        if self.cluster.target.engine() == Engine::Postgres {
-            let position = || self.cluster.target.show("SELECT position FROM trailgate.checkpoints");
+        let target = &self.cluster.target;
+        if target.engine() != Engine::Sqlite {
+            let checkpoints = if target.engine() == Engine::Postgres {
+                "trailgate.checkpoints".into()
+            } else {
+                target.own_table("checkpoints")?
+            };
+            let position = || target.show(&format!("SELECT position FROM {checkpoints}"));
             let before = position()?;
             until("the second applier commits", || Ok(position()? != before))?;
         }
@@ -251,6 +269,9 @@ impl Stage {
         if source.engine() == Engine::Sqlite {
             return source.run(&format!("DELETE FROM {}", source.own_table("changes")?));
         }
+        if source.engine().is_mysql_family() {
+            return source.purge_binlog();
+        }
         until("the slot is dropped", || Ok(source.drop_slots().is_ok()))?;
         let again = "SELECT pg_create_logical_replication_slot(pubname, 'pgoutput') FROM pg_publication";
         if is_made_again { source.run(again) } else { Ok(()) }
@@ -263,8 +284,8 @@ impl Stage {
             return self.while_down(side, |_, _| action(&folder));
         }
         let (server, _) = self.server(side)?;
-        server.stop(Signal::INT)?;
-        action(&server.folder().join("data")).and_then(|()| server.resume())
+        server.shut_down()?;
+        action(&server.data()).and_then(|()| server.resume())
     }
 
     /// A copy of the files, so that PostgreSQL's has the slot in it and the restore is hard to tell.

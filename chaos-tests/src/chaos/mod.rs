@@ -8,6 +8,7 @@ mod disk;
 mod fault;
 mod inject;
 pub mod peers;
+mod server;
 mod stage;
 pub mod traffic;
 
@@ -15,7 +16,7 @@ pub use fault::{Fault, Link, Phase, Side};
 pub use stage::Stage;
 
 use crate::database::Engine;
-use crate::servers::Installation;
+use crate::servers::{self, Installation};
 use anyhow::Result;
 use std::time::{Duration, Instant};
 
@@ -37,9 +38,9 @@ pub struct Options {
     /// Only the faults whose names contain this
     #[arg(long, default_value = "")]
     only: String,
-    /// Three peers that all write, instead of one source and one target
-    #[arg(long, conflicts_with_all = ["source", "target", "only"])]
-    peers: bool,
+    /// Three peers that all write, instead of one source and one target: two PostgreSQL, and one of this engine
+    #[arg(long, num_args = 0..=1, default_missing_value = "sqlite", conflicts_with_all = ["source", "target", "only"])]
+    peers: Option<Engine>,
 }
 
 /// Plays `schedule` on a fresh stage, for as long as `go_on` says. Returns how many rounds that was.
@@ -74,11 +75,16 @@ pub fn soak(installation: &Installation, options: &Options) -> Result<()> {
         options.seed.unwrap_or_else(|| fastrand::u64(..1 << 32)),
         [options.source, options.target.unwrap_or(options.source)],
     );
+    engines
+        .into_iter()
+        .chain(options.peers)
+        .filter(|engine| engine.is_mysql_family())
+        .try_for_each(servers::provide_mysql)?;
     let (mut random, mut rounds) = (fastrand::Rng::with_seed(seed), 0);
     let deadline = Instant::now() + Duration::try_from_secs_f64(options.minutes * 60.0)?;
-    if options.peers {
+    if let Some(engine) = options.peers {
         println!("chaos on three peers with seed {seed}");
-        let rounds = peers::play(installation, seed, |_| Instant::now() < deadline)?;
+        let rounds = peers::play(installation, engine, seed, |_| Instant::now() < deadline)?;
         println!(
             "{rounds} rounds with seed {seed}: the peers ended identical each time, with exact sums, and fell silent"
         );

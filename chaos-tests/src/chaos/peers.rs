@@ -1,8 +1,10 @@
-//! Two PostgreSQL peers and a SQLite one write to the same few keys, through kills and partitions.
+//! Two PostgreSQL peers and one of another engine write to the same few keys, through kills and partitions.
 
+use super::server::Server;
 use super::traffic::persist;
 use crate::database::{Database, Engine};
 use crate::mesh::Mesh;
+use crate::mysql_session::{DEADLOCK, error_code};
 use crate::proxy::Weather;
 use crate::servers::{Installation, PostgresServer};
 use crate::workload::{Background, series};
@@ -10,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+const DUPLICATE_ENTRY: u16 = 1062;
 const KEYS: usize = 50;
 const NAMES: [&str; 3] = ["a", "b", "c"];
 /// For the flow's section.
@@ -21,13 +24,18 @@ pub const RULES: &str =
 pub struct Bank(Arc<Mutex<Vec<(usize, i64)>>>);
 
 /// Inserts, deletes and moves rows among the same keys, in a table whose value is `column`.
-fn churn(table: &str, column: &str, random: &mut fastrand::Rng) -> String {
+fn churn(engine: Engine, table: &str, column: &str, random: &mut fastrand::Rng) -> String {
     let (key, other, value) = (random.usize(1..=KEYS), random.usize(1..=KEYS), random.u32(..1_000_000));
     match random.u8(..8) {
         0 | 1 => format!("DELETE FROM {table} WHERE id = {key}"),
+        // MySQL lets no subquery read the table that is being updated.
+        2 if engine.is_mysql_family() => format!("UPDATE {table} SET id = {other} WHERE id = {key}"),
         2 => format!(
             "UPDATE {table} SET id = {other} WHERE id = {key} AND NOT EXISTS (SELECT 1 FROM {table} WHERE id = {other})"
         ),
+        _ if engine.is_mysql_family() => {
+            format!("INSERT INTO {table} VALUES ({key}, {value}) ON DUPLICATE KEY UPDATE {column} = {value}")
+        }
         _ => format!(
             "INSERT INTO {table} VALUES ({key}, {value}) ON CONFLICT (id) DO UPDATE SET {column} = excluded.{column}"
         ),
@@ -46,17 +54,23 @@ impl Bank {
 
     pub fn teller(&self, peer: &Database, seed: u64) -> Background {
         let (added, mut random, number) = (self.0.clone(), fastrand::Rng::with_seed(seed), seed % 1000);
+        let engine = peer.engine();
         persist(peer, Duration::from_millis(5), move |session| {
             let (first, second, amount) = (random.usize(1..KEYS), KEYS - random.usize(..5), random.i64(-99..100));
             let add = |key: usize| {
                 format!("UPDATE accounts SET balance = balance + ({amount}), teller = {number} WHERE id = {key}")
             };
-            session.run(&format!("BEGIN; {}; {}; COMMIT", add(first.min(second)), add(first.max(second))))?;
+            match session.run(&format!("BEGIN; {}; {}; COMMIT", add(first.min(second)), add(first.max(second)))) {
+                // InnoDB picks a deadlock's victim by itself, and rolls all of it back.
+                Err(error) if error_code(&error) == Some(DEADLOCK) => return Ok(()),
+                outcome => outcome?,
+            }
             added.lock().unwrap_or_else(PoisonError::into_inner).extend([(first, amount), (second, amount)]);
             let (table, column) = [("notes", "v"), ("claims", "v"), ("bids", "amount")][random.usize(..3)];
-            match session.run(&churn(table, column, &mut random)) {
+            match session.run(&churn(engine, table, column, &mut random)) {
                 // A key that was free when the statement looked may have arrived from another peer since.
                 Err(error) if format!("{error:?}").contains("duplicate key") => Ok(()),
+                Err(error) if matches!(error_code(&error), Some(DUPLICATE_ENTRY | DEADLOCK)) => Ok(()),
                 outcome => outcome,
             }
         })
@@ -117,12 +131,14 @@ fn disturb(
 }
 
 /// Plays rounds for as long as `go_on` says, and returns how many. Every second one begins before the last has healed.
-pub fn play(installation: &Installation, seed: u64, go_on: impl Fn(usize) -> bool) -> Result<usize> {
+pub fn play(installation: &Installation, engine: Engine, seed: u64, go_on: impl Fn(usize) -> bool) -> Result<usize> {
     let servers = [PostgresServer::for_tests(installation, "")?, PostgresServer::for_tests(installation, "")?];
-    let peers =
-        [servers[0].reach.database("postgres"), Engine::Sqlite.create()?, servers[1].reach.database("postgres")];
+    let (other, _server) = Server::start(installation, engine)?;
+    let peers = [servers[0].reach.database("postgres"), other, servers[1].reach.database("postgres")];
     peers[0].run(&Bank::schema())?;
-    peers[1].run("PRAGMA journal_mode = WAL")?;
+    if engine == Engine::Sqlite {
+        peers[1].run("PRAGMA journal_mode = WAL")?;
+    }
     let mut mesh = Mesh::new(
         &NAMES.into_iter().zip(&peers).collect::<Vec<_>>(),
         &format!("[flows.main]\npeers = {NAMES:?}\n{RULES}"),

@@ -1,11 +1,12 @@
 //! A cluster with a proxy on every connection and a server of its own on each side, and one round on it.
 
 use super::fault::{Ending, Fault, Phase, Side};
+use super::server::Server;
 use super::traffic;
 use crate::cluster::{Cluster, WEST};
 use crate::database::{Database, Engine};
 use crate::proxy::{TcpProxy, UdpProxy, Weather};
-use crate::servers::{Installation, PostgresServer};
+use crate::servers::Installation;
 use crate::workload::Background;
 use anyhow::{Result, ensure};
 use std::path::PathBuf;
@@ -17,17 +18,14 @@ pub struct Stage {
     pub cluster: Cluster,
     pub(super) link: UdpProxy,
     /// For each side that has a server.
-    pub(super) servers: [Option<(PostgresServer, TcpProxy)>; 2],
+    pub(super) servers: [Option<(Server, TcpProxy)>; 2],
     pub(super) random: fastrand::Rng,
 }
 
-fn database(installation: &Installation, engine: Engine) -> Result<(Database, Option<(PostgresServer, TcpProxy)>)> {
-    if engine != Engine::Postgres {
-        return Ok((engine.create()?, None));
-    }
-    let server = PostgresServer::for_tests(installation, "max_wal_size = 64MB\nmin_wal_size = 32MB")?;
-    let (database, proxy) = (server.reach.database("postgres"), TcpProxy::start(server.reach.port)?);
-    Ok((database, Some((server, proxy))))
+fn database(installation: &Installation, engine: Engine) -> Result<(Database, Option<(Server, TcpProxy)>)> {
+    let (database, server) = Server::start(installation, engine)?;
+    let proxy = server.as_ref().map(|server| TcpProxy::start(server.port())).transpose()?;
+    Ok((database, server.zip(proxy)))
 }
 
 /// Long enough for a fault to land first.
@@ -48,7 +46,7 @@ impl Stage {
         let address = |port: u16| format!("'127.0.0.1:{port}'");
         cluster.edit(&address(cluster.port), &format!("{}\nlisten = {}", address(link.port), address(cluster.port)))?;
         for (server, proxy) in servers.iter().flatten() {
-            cluster.edit(&format!(":{}/", server.reach.port), &format!(":{}/", proxy.port))?;
+            cluster.edit(&format!(":{}/", server.port()), &format!(":{}/", proxy.port))?;
         }
         for side in [Side::Source, Side::Target] {
             // Sealing each second makes the source forget, and the trails purge, within every round.
@@ -132,6 +130,9 @@ impl Stage {
         self.link.set(Weather::default());
         self.link.change_addresses();
         self.write(10)?;
+        if (fault, phase) == (Fault::LogLost, Phase::Stream) {
+            self.quiet().and_then(|()| self.cluster.stops(&["history does not continue"]))?;
+        }
         self.finish(fault.ending(phase))
     }
 

@@ -1,6 +1,7 @@
 //! The three applications of a chaos run, and the checkers that watch its target all the while.
 
 use crate::database::{Database, Engine, Session};
+use crate::mysql_session::error_code;
 use crate::workload::{Background, Bank, series};
 use anyhow::{Result, ensure};
 use std::time::Duration;
@@ -63,7 +64,13 @@ pub(super) fn persist(
     })
 }
 
+/// What MySQL and MariaDB tell a session as they shut down.
+const SHUTTING_DOWN: [u16; 4] = [1053, 1317, 1927, 3169];
+
 fn is_outage(error: &anyhow::Error) -> bool {
+    if let Some(cause) = error.downcast_ref::<mysql::Error>() {
+        return cause.is_connectivity_error() || error_code(error).is_some_and(|code| SHUTTING_DOWN.contains(&code));
+    }
     error
         .downcast_ref::<postgres::Error>()
         .is_some_and(|error| error.code().is_none_or(|state| state.code().starts_with("57")))

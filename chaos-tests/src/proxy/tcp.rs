@@ -1,4 +1,4 @@
-//! Between a node and PostgreSQL: falls silent without closing, or loses the reply to a COMMIT.
+//! Between a node and a database server: falls silent without closing, or loses the reply to a COMMIT.
 
 use super::POLL;
 use anyhow::Result;
@@ -19,6 +19,11 @@ pub struct TcpProxy {
     state: Arc<State>,
 }
 
+/// In PostgreSQL's protocol, or in MySQL's.
+fn ends_with_commit(bytes: &[u8]) -> bool {
+    bytes.ends_with(b"\x0bCOMMIT\0") || bytes.ends_with(b"COMMIT")
+}
+
 fn pipe(state: &Weak<State>, era: u64, mut from: TcpStream, mut to: TcpStream) -> std::io::Result<()> {
     let mut buffer = vec![0; 65_536];
     from.set_read_timeout(Some(POLL))?;
@@ -29,9 +34,7 @@ fn pipe(state: &Weak<State>, era: u64, mut from: TcpStream, mut to: TcpStream) -
             _ if state.era.load(SeqCst) != era => std::thread::sleep(POLL),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Ok(0) | Err(_) => break,
-            Ok(length)
-                if buffer[..length].ends_with(b"\x0bCOMMIT\0") && state.loses_next_commit_reply.swap(false, SeqCst) =>
-            {
+            Ok(length) if ends_with_commit(&buffer[..length]) && state.loses_next_commit_reply.swap(false, SeqCst) => {
                 from.shutdown(Shutdown::Both)?;
                 return to.write_all(&buffer[..length]).and_then(|()| to.shutdown(Shutdown::Write));
             }

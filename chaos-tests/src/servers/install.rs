@@ -4,7 +4,7 @@ use crate::process::{run, show};
 use anyhow::{Result, ensure};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub const VERSIONS: RangeInclusive<u32> = 15..=18;
@@ -31,12 +31,16 @@ impl Installation {
 }
 
 /// A server that root starts runs as another user, who must be able to read its programs.
-fn conda_prefix(version: u32) -> PathBuf {
+pub(super) fn cache() -> PathBuf {
     let cache = match std::env::home_dir() {
         Some(home) if !rustix::process::geteuid().is_root() => home.join(".cache"),
         _ => "/var/cache".into(),
     };
-    cache.join(format!("trailgate-test/postgres-{version}"))
+    cache.join("trailgate-test")
+}
+
+fn conda_prefix(version: u32) -> PathBuf {
+    cache().join(format!("postgres-{version}"))
 }
 
 fn find() -> BTreeMap<u32, Installation> {
@@ -50,15 +54,26 @@ fn find() -> BTreeMap<u32, Installation> {
     folders.filter_map(Installation::at).map(|found| (found.version, found)).collect()
 }
 
-fn has(program: &str) -> bool {
+pub(super) fn has(program: &str) -> bool {
     run(Command::new(program).arg("--version")).is_ok()
 }
 
+pub(super) fn conda() -> Option<&'static str> {
+    ["micromamba", "mamba", "conda"].into_iter().find(|program| has(program))
+}
+
+pub(super) fn create_with_conda(conda: &str, prefix: &Path, packages: &[&str]) -> Result<()> {
+    let mut create = Command::new(conda);
+    create.args(["create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"]);
+    show(create.arg(prefix).args(packages))
+}
+
+pub(super) fn as_root(words: &[&str]) -> Result<()> {
+    let mut command = Command::new(if rustix::process::geteuid().is_root() { "env" } else { "sudo" });
+    show(command.arg("DEBIAN_FRONTEND=noninteractive").args(words))
+}
+
 fn install_system_package() -> Result<()> {
-    let as_root = |words: &[&str]| {
-        let mut command = Command::new(if rustix::process::geteuid().is_root() { "env" } else { "sudo" });
-        show(command.arg("DEBIAN_FRONTEND=noninteractive").args(words))
-    };
     if has("apt-get") {
         as_root(&["apt-get", "update"])?;
         as_root(&["apt-get", "install", "--yes", "postgresql"])
@@ -74,13 +89,11 @@ fn install_system_package() -> Result<()> {
 /// Each of `wanted` that can be had, oldest first. That is all of them where there is a conda client,
 /// and otherwise the one that the system packages.
 pub fn provide(wanted: RangeInclusive<u32>) -> Result<Vec<Installation>> {
-    if let Some(conda) = ["micromamba", "mamba", "conda"].into_iter().find(|program| has(program)) {
+    if let Some(conda) = conda() {
         let found = find();
         for version in wanted.filter(|version| !found.contains_key(version)) {
             eprintln!("Installing PostgreSQL {version} from conda-forge into {}", conda_prefix(version).display());
-            let mut create = Command::new(conda);
-            create.args(["create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"]);
-            show(create.arg(conda_prefix(version)).arg(format!("postgresql={version}")))?;
+            create_with_conda(conda, &conda_prefix(version), &[&format!("postgresql={version}")])?;
         }
     } else if find().is_empty() {
         eprintln!("Installing this system's PostgreSQL package");

@@ -1,11 +1,16 @@
 //! Database servers: finding or installing them, and running throw-away instances on loopback.
 
 mod install;
+mod mysql;
+mod mysql_install;
 mod postgres;
 
 pub use install::{Installation, VERSIONS, provide};
+pub use mysql::{Mysql, MysqlServer};
+pub use mysql_install::provide_mysql;
 pub use postgres::{PASSWORD, Postgres, PostgresServer};
 
+use crate::database::Engine;
 use anyhow::{Context, Result};
 
 /// How `cargo xtask test` tells the tests what it has set up.
@@ -26,6 +31,18 @@ pub fn newest() -> Result<Installation> {
 /// The server that tests share, each in databases of its own.
 pub fn shared() -> Result<Postgres> {
     Ok(Postgres { installation: newest()?, port: std::env::var(PORT_VARIABLE).context(NOT_SET_UP)?.parse()? })
+}
+
+pub fn mysql_port_variable(engine: Engine) -> String {
+    format!("TRAILGATE_TEST_{engine:?}_PORT").to_uppercase()
+}
+
+/// The MySQL or MariaDB server that tests share, each in databases of its own.
+pub fn shared_mysql(engine: Engine) -> Result<Mysql> {
+    let port = std::env::var(mysql_port_variable(engine)).with_context(|| {
+        format!("no {engine:?} server was started: `cargo xtask test` starts one, or says why it cannot")
+    })?;
+    Ok(Mysql { engine, port: port.parse()? })
 }
 
 /// A port that is free for TCP and UDP. It is below the range that the system hands out by itself, so

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use tempfile::TempDir;
 
-/// Of the role `postgres`.
+/// Of the role `postgres`, and of MySQL's `root`.
 pub const PASSWORD: &str = "throwaway-Secret-7";
 const NOBODY: u32 = 65534;
 
@@ -41,13 +41,22 @@ pub struct PostgresServer {
     folder: TempDir,
 }
 
-/// PostgreSQL refuses to run as root.
-fn unprivileged(mut command: Command, folder: &Path) -> Command {
+/// Servers refuse to run as root.
+pub(super) fn unprivileged(mut command: Command, folder: &Path) -> Command {
     if rustix::process::geteuid().is_root() {
         command.uid(NOBODY).gid(NOBODY);
     }
     command.current_dir(folder);
     command
+}
+
+/// Hands `path` to the user that servers run as.
+pub(super) fn give(path: &Path, mode: u32) -> Result<()> {
+    fs::set_permissions(path, fs::Permissions::from_mode(mode))?;
+    if rustix::process::geteuid().is_root() {
+        std::os::unix::fs::chown(path, Some(NOBODY), Some(NOBODY))?;
+    }
+    Ok(())
 }
 
 impl PostgresServer {
@@ -62,7 +71,7 @@ impl PostgresServer {
     pub fn start(installation: &Installation, settings: &str) -> Result<Self> {
         let (folder, port) = (tempfile::Builder::new().prefix("trailgate-postgres-").tempdir_in("/tmp")?, free_port());
         let mut server = Self { reach: Postgres { installation: installation.clone(), port }, process: None, folder };
-        server.give(server.folder.path(), 0o755)?;
+        give(server.folder.path(), 0o755)?;
         let password_file = server.write("password", PASSWORD)?;
         let mut initdb = unprivileged(installation.command("initdb"), server.folder());
         initdb.args([
@@ -88,19 +97,11 @@ impl PostgresServer {
         self.folder.path()
     }
 
-    fn give(&self, path: &Path, mode: u32) -> Result<()> {
-        fs::set_permissions(path, fs::Permissions::from_mode(mode))?;
-        if rustix::process::geteuid().is_root() {
-            std::os::unix::fs::chown(path, Some(NOBODY), Some(NOBODY))?;
-        }
-        Ok(())
-    }
-
     /// Writes a file that only the server's user can read.
     pub fn write(&self, name: &str, text: &str) -> Result<PathBuf> {
         let path = self.folder().join(name);
         fs::write(&path, text)?;
-        self.give(&path, 0o600).map(|()| path)
+        give(&path, 0o600).map(|()| path)
     }
 
     /// `Signal::INT` is a clean stop, and `Signal::QUIT` is a crash.

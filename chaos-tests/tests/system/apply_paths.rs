@@ -11,7 +11,7 @@ use trailgate_protocol::record::Change;
 use trailgate_protocol::row::{Cell, RowBuf};
 use trailgate_protocol::schema::{Column, Kind, Table, TableName};
 
-for_each_engine!(both_paths_give_the_same_tables);
+for_each_engine!(with_mysql: both_paths_give_the_same_tables);
 
 const HISTORIES: u64 = 250;
 /// The second has a unique `b`, and the last two have no key.
@@ -136,6 +136,7 @@ impl Applier {
         let mut target =
             trailgate_databases::open(&database.url().into(), Path::new("/"))?.target(&scope, &Cancel::default())?;
         let describe = |(name, key): (&str, &[usize])| Table {
+            cascades: Vec::new(),
             name: TableName { schema: "any".into(), name: name.into(), in_default_schema: true },
             engine: "model".into(),
             columns: ["a", "b", "c"]
@@ -195,7 +196,8 @@ fn both_paths_give_the_same_tables(engine: Engine) -> Result<()> {
             // The one thing that folding may trip on, and the applier then replays in order.
             Some(refusal) => {
                 assert!(
-                    refusal.contains("seats") && refusal.to_lowercase().contains("unique"),
+                    refusal.contains("seats")
+                        && ["unique", "duplicate"].iter().any(|word| refusal.to_lowercase().contains(word)),
                     "seed {seed}: {refusal}"
                 );
                 assert_eq!(folded.apply(&in_order)?, None, "seed {seed}");

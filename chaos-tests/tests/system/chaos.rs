@@ -1,6 +1,6 @@
 //! A short, fixed share of what `cargo xtask chaos` does at length.
 
-use crate::for_each_engine;
+use crate::{for_each_engine, on_engines};
 use anyhow::Result;
 use trailgate_chaos_tests::chaos::Phase::{CatchUp, Load, Stream};
 use trailgate_chaos_tests::chaos::Side::{Source, Target};
@@ -8,11 +8,9 @@ use trailgate_chaos_tests::chaos::{Fault, Link, Phase, play, traffic};
 use trailgate_chaos_tests::database::Engine::{self, Postgres, Sqlite};
 use trailgate_chaos_tests::servers;
 
-for_each_engine!(
-    power_cuts_and_crashes_lose_nothing,
-    damaged_trails_and_restored_databases_leave_no_silent_gap,
-    each_checker_fails_on_what_it_looks_for
-);
+for_each_engine!(power_cuts_and_crashes_lose_nothing, damaged_trails_and_restored_databases_leave_no_silent_gap);
+for_each_engine!(with_mysql: each_checker_fails_on_what_it_looks_for);
+on_engines!(a_troubled_server_heals_and_a_purged_binlog_stops: mysql_to_mariadb(Mysql, Mariadb), mariadb_to_mysql(Mariadb, Mysql));
 
 fn plays(engines: [Engine; 2], schedule: &[(Fault, Phase)]) -> Result<()> {
     assert_eq!(play(&servers::newest()?, engines, 1, schedule, || true)?, schedule.len());
@@ -73,6 +71,20 @@ fn a_troubled_database_connection_heals() -> Result<()> {
         (Fault::DatabaseCrash(Target), Load),
     ];
     plays([Postgres; 2], &schedule)
+}
+
+fn a_troubled_server_heals_and_a_purged_binlog_stops(from: Engine, to: Engine) -> Result<()> {
+    let schedule = [
+        (Fault::DatabaseCrash(Source), Stream),
+        (Fault::DatabaseCrash(Target), Load),
+        (Fault::DatabaseRestart(Source), CatchUp),
+        (Fault::LostCommitReply, Stream),
+        (Fault::CrashAt(Target, "applier.before_commit"), CatchUp),
+        (Fault::PowerLoss(Source), Stream),
+        (Fault::LogLost, Stream),
+        (Fault::Deadlock, Stream),
+    ];
+    plays([from, to], &schedule)
 }
 
 fn each_checker_fails_on_what_it_looks_for(engine: Engine) -> Result<()> {

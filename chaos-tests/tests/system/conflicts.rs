@@ -167,7 +167,7 @@ fn decimals_add_up_exactly_and_a_winner_brings_its_large_values() -> Result<()> 
 fn version_table(mesh: &Mesh, peer: &str) -> Result<String> {
     mesh[peer].show(match mesh[peer].engine() {
         Postgres => "SELECT 'trailgate.versions_' || id FROM trailgate.shared_tables WHERE table_name = 't'",
-        Sqlite => "SELECT name FROM sqlite_schema WHERE type = 'table' AND name GLOB '_trailgate_*_versions_*'",
+        _ => "SELECT name FROM sqlite_schema WHERE type = 'table' AND name GLOB '_trailgate_*_versions_*'",
     })
 }
 

@@ -7,8 +7,13 @@ use trailgate_chaos_tests::compare;
 use trailgate_chaos_tests::database::Engine;
 use trailgate_chaos_tests::workload::{Bank, series};
 
-for_each_pair!(a_group_ends_as_its_changes_did, a_large_transaction_arrives_whole, odd_names_and_values_stay_text);
+for_each_pair!(
+    with_mysql: a_group_ends_as_its_changes_did,
+    a_large_transaction_arrives_whole,
+    odd_names_and_values_stay_text
+);
 for_each_engine!(
+    with_mysql:
     a_missing_row_stops_the_route_just_before_its_transaction,
     the_targets_triggers_and_cascades_do_not_run,
     columns_that_only_the_target_has_are_kept,
@@ -24,18 +29,22 @@ fn a_group_ends_as_its_changes_did(from: Engine, to: Engine) -> Result<()> {
          CREATE TABLE moved (id integer PRIMARY KEY, v integer); INSERT INTO moved VALUES (1, 10), (2, 20);
          CREATE TABLE seats (id integer PRIMARY KEY, seat integer UNIQUE); INSERT INTO seats VALUES (1, 10), (2, 20);
          CREATE TABLE keyless (x integer, y text); INSERT INTO keyless VALUES (4, NULL), (4, NULL), (4, NULL), (5, 'a');
-         CREATE TABLE pairs (a integer NOT NULL, v text, b text NOT NULL, PRIMARY KEY (b, a));",
+         CREATE TABLE pairs (a integer NOT NULL, v text, b varchar(9) NOT NULL, PRIMARY KEY (b, a));",
     )?;
-    let row_id = if from == Engine::Postgres { "ctid" } else { "rowid" };
+    let one_twin = match from {
+        Engine::Postgres => "ctid = (SELECT ctid FROM keyless WHERE x = 4 LIMIT 1)",
+        Engine::Sqlite => "rowid = (SELECT rowid FROM keyless WHERE x = 4 LIMIT 1)",
+        Engine::Mysql | Engine::Mariadb => "x = 4 LIMIT 1",
+    };
     cluster.in_one_group(&[
         "DELETE FROM regrouped WHERE id = 1",
         "INSERT INTO regrouped VALUES (1, 5), (2, 6)",
         "DELETE FROM regrouped WHERE id = 2",
         "UPDATE moved SET id = 3 WHERE id = 2",
         "UPDATE moved SET id = 2 WHERE id = 1",
-        &format!("DELETE FROM keyless WHERE {row_id} = (SELECT {row_id} FROM keyless WHERE x = 4 LIMIT 1)"),
+        &format!("DELETE FROM keyless WHERE {one_twin}"),
         "UPDATE keyless SET y = 'b' WHERE x = 5",
-        &format!("INSERT INTO pairs SELECT n / 10, 'v', CAST(n % 10 AS text) FROM {}", series(100)),
+        &format!("INSERT INTO pairs SELECT (n - n % 10) / 10, 'v', (n % 10) || '' FROM {}", series(100)),
     ])?;
     cluster.converge()?;
     cluster.in_one_group(&[
@@ -69,11 +78,12 @@ fn a_large_transaction_arrives_whole(from: Engine, to: Engine) -> Result<()> {
 
 fn odd_names_and_values_stay_text(from: Engine, to: Engine) -> Result<()> {
     let table = "\"it's a \"\"t\"\"; DROP TABLE x; -- $1 é\"";
+    let key = if from.is_mysql_family() { "varchar(99) COLLATE utf8mb4_bin" } else { "text" };
     let cluster = replicating(
         from,
         to,
         &format!(
-            "CREATE TABLE {table} (\"select\" text NOT NULL PRIMARY KEY, \"a\"\"b ?\" text); INSERT INTO {table} VALUES ('\\N', '\\.');"
+            "CREATE TABLE {table} (\"select\" {key} NOT NULL PRIMARY KEY, \"a\"\"b ?\" text); INSERT INTO {table} VALUES ('\\N', '\\.');"
         ),
     )?;
     let values =
@@ -115,10 +125,16 @@ fn the_targets_triggers_and_cascades_do_not_run(engine: Engine) -> Result<()> {
              CREATE TRIGGER noted AFTER INSERT ON parent FOR EACH ROW EXECUTE FUNCTION note();"
         }
         Engine::Sqlite => "CREATE TRIGGER noted AFTER INSERT ON parent BEGIN INSERT INTO audit VALUES (NEW.id); END;",
+        // These cannot suspend a trigger, so it has to ask.
+        Engine::Mysql | Engine::Mariadb => {
+            "CREATE TRIGGER noted AFTER INSERT ON parent FOR EACH ROW
+             IF @trailgate IS NULL THEN INSERT INTO audit VALUES (NEW.id); END IF;"
+        }
     };
     let schema = format!(
         "CREATE TABLE parent (id integer PRIMARY KEY, v integer); CREATE TABLE audit (id integer); {trigger}
-         CREATE TABLE kid (id integer PRIMARY KEY, p integer REFERENCES parent ON DELETE CASCADE ON UPDATE CASCADE);"
+         CREATE TABLE kid (id integer PRIMARY KEY, p integer,
+                           FOREIGN KEY (p) REFERENCES parent (id) ON DELETE CASCADE ON UPDATE CASCADE);"
     );
     let source = database(
         engine,
@@ -168,6 +184,9 @@ fn teardown_leaves_nothing_behind(engine: Engine) -> Result<()> {
     let state = match engine {
         Engine::Postgres => "SELECT relname, relreplident FROM pg_class WHERE oid > 16383",
         Engine::Sqlite => "SELECT name FROM sqlite_schema UNION SELECT * FROM pragma_journal_mode",
+        Engine::Mysql | Engine::Mariadb => {
+            "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = database()"
+        }
     };
     for are_nodes_running in [true, false] {
         let source = database(engine, "CREATE TABLE e (x integer); INSERT INTO e VALUES (1);")?;
@@ -186,6 +205,34 @@ fn teardown_leaves_nothing_behind(engine: Engine) -> Result<()> {
         assert_eq!(cluster.path("data/east").exists(), are_nodes_running);
         source.run("UPDATE e SET x = 3")?;
         assert_eq!(cluster.target.show("SELECT * FROM e")?, "2");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_comparison_forgives_only_the_spelling_of_a_type() -> Result<()> {
+    let with_row = |engine: Engine, values: &[&str]| {
+        let (instant, double) = match engine {
+            Engine::Postgres => ("timestamptz", "float8"),
+            _ => ("timestamp(6)", "double"),
+        };
+        let scale = engine as usize + 2;
+        let columns = format!("a boolean, b numeric(9, {scale}), c {instant}, d float4, e {double}, f text, g text");
+        database(engine, &format!("CREATE TABLE e ({columns}); INSERT INTO e VALUES ({})", values.join(", ")))
+    };
+    let values = ["true", "10.5", "'2020-01-02 03:04:50.5'", "1.2345678", "1e30", "'1.50'", "'t'"];
+    let others = ["false", "105", "'2020-01-02 03:04:05.5'", "1.234569", "1e3", "'1.5'", "'1'"];
+    for from in Engine::ALL {
+        let source = with_row(from, &values)?;
+        for to in Engine::ALL.into_iter().filter(|to| *to != from) {
+            assert_eq!(compare::equal(&source, &with_row(to, &values)?)?, 1);
+            for (at, other) in others.into_iter().enumerate() {
+                let mut changed = values;
+                changed[at] = other;
+                let outcome = compare::equal(&source, &with_row(to, &changed)?);
+                assert!(outcome.is_err_and(|error| error.to_string().contains("differs")), "{from:?}, {to:?}: {other}");
+            }
+        }
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Nothing lost, nothing twice and nothing torn, whichever node is killed and whenever.
 
-use crate::{for_each_engine, for_each_pair};
+use crate::{for_each_engine, for_each_pair, on_engines};
 use anyhow::Result;
 use rustix::process::Signal;
 use std::time::Duration;
@@ -10,7 +10,8 @@ use trailgate_chaos_tests::servers::{self, PostgresServer};
 use trailgate_chaos_tests::workload::{Bank, series};
 
 for_each_pair!(either_node_is_killed_during_the_load_and_the_stream);
-for_each_engine!(a_deleted_data_folder_loses_nothing, a_node_is_killed_inside_a_large_transaction);
+for_each_engine!(with_mysql: a_deleted_data_folder_loses_nothing);
+on_engines!(a_node_is_killed_inside_a_large_transaction: postgres(Postgres), sqlite(Sqlite), mysql(Mysql));
 
 /// The pause is the point: it picks the moment of the kill.
 pub fn kill_at_random(cluster: &mut Cluster, random: &mut fastrand::Rng, longest_pause_millis: u64) -> Result<()> {

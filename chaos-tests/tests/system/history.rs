@@ -99,7 +99,7 @@ fn has_forgotten(cluster: &Cluster, lsn: &str) -> Result<bool> {
             );
             source.show(&sql)? == "t"
         }
-        Engine::Sqlite => {
+        _ => {
             let changes = source.own_table("changes")?;
             source.number(&format!("SELECT count(*) FROM {changes}"))? == 1
         }
@@ -116,7 +116,7 @@ fn applied_changes_are_purged_everywhere(engine: Engine) -> Result<()> {
     let lsn = match engine {
         Engine::Postgres => crate::database(engine, "CREATE TABLE noise AS SELECT generate_series(1, 10000)")?
             .show("SELECT pg_current_wal_lsn()")?,
-        Engine::Sqlite => String::new(),
+        _ => String::new(),
     };
     until("the source's log is purged", || has_forgotten(&cluster, &lsn))?;
     for role in ["capture", "collector"] {

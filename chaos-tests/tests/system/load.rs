@@ -7,6 +7,7 @@ use trailgate_chaos_tests::database::Engine::{self, Postgres, Sqlite};
 use trailgate_chaos_tests::workload::series;
 
 for_each_engine!(
+    with_mysql:
     each_mode_treats_existing_rows_as_it_says,
     a_finished_table_is_not_copied_again,
     a_target_that_cannot_take_the_rows_is_refused
@@ -20,7 +21,9 @@ fn each_mode_treats_existing_rows_as_it_says(engine: Engine) -> Result<()> {
             database(engine, &format!("{T} INSERT INTO t VALUES (1, 1), (2, 1); CREATE TABLE other (x integer);"))?;
         let target = database(
             engine,
-            &format!("{T} INSERT INTO t VALUES (2, 0), (9, 0); CREATE TABLE kid (p integer REFERENCES t);"),
+            &format!(
+                "{T} INSERT INTO t VALUES (2, 0), (9, 0); CREATE TABLE kid (p integer, FOREIGN KEY (p) REFERENCES t (id));"
+            ),
         )?;
         let mut cluster = Cluster::new(&source, &target, &format!("load = '{mode}'"))?;
         cluster.start(EAST)?;

@@ -1,5 +1,6 @@
 //! Every test that needs a database or a node. They are one program so that they share one server.
 
+mod all_types;
 mod apply_paths;
 mod chains;
 mod chaos;
@@ -11,6 +12,8 @@ mod contract;
 mod crashes;
 mod history;
 mod load;
+mod mysql;
+mod mysql_log;
 mod peer_keys;
 mod peers;
 mod postgres;
@@ -54,32 +57,40 @@ fn peers(engines: &[Engine], sql: &str, more: &str) -> Result<Mesh> {
     mesh.wait().map(|()| mesh)
 }
 
-/// Makes a test of each function for each of the four pairs of engines.
-macro_rules! for_each_pair {
-    ($($test:ident),* $(,)?) => {$(
-        mod $test {
-            use trailgate_chaos_tests::database::Engine::{Postgres, Sqlite};
+/// Makes a module of tests, each of which calls `$test` with its own engines.
+macro_rules! on_engines {
+    ($test:ident: $($name:ident($($engine:ident),+)),+ $(,)?) => {
+        mod $test {$(
             #[test]
-            fn postgres_to_postgres() -> anyhow::Result<()> { super::$test(Postgres, Postgres) }
-            #[test]
-            fn postgres_to_sqlite() -> anyhow::Result<()> { super::$test(Postgres, Sqlite) }
-            #[test]
-            fn sqlite_to_postgres() -> anyhow::Result<()> { super::$test(Sqlite, Postgres) }
-            #[test]
-            fn sqlite_to_sqlite() -> anyhow::Result<()> { super::$test(Sqlite, Sqlite) }
-        }
-    )*};
+            fn $name() -> anyhow::Result<()> { super::$test($(trailgate_chaos_tests::database::Engine::$engine),+) }
+        )+}
+    };
 }
 
-macro_rules! for_each_engine {
-    ($($test:ident),* $(,)?) => {$(
-        mod $test {
-            use trailgate_chaos_tests::database::Engine::{Postgres, Sqlite};
-            #[test]
-            fn postgres() -> anyhow::Result<()> { super::$test(Postgres) }
-            #[test]
-            fn sqlite() -> anyhow::Result<()> { super::$test(Sqlite) }
-        }
+/// Makes a test of each function for each pair of PostgreSQL and SQLite. `with_mysql:` adds six pairs, which
+/// have MySQL and MariaDB on each side and facing each other engine.
+macro_rules! for_each_pair {
+    (@ $test:ident $($more:tt)*) => {
+        crate::on_engines!($test:
+            postgres_to_postgres(Postgres, Postgres), postgres_to_sqlite(Postgres, Sqlite),
+            sqlite_to_postgres(Sqlite, Postgres), sqlite_to_sqlite(Sqlite, Sqlite), $($more)*
+        );
+    };
+    (with_mysql: $($test:ident),* $(,)?) => {$(
+        crate::for_each_pair!(@ $test
+            mysql_to_postgres(Mysql, Postgres), postgres_to_mysql(Postgres, Mysql),
+            mariadb_to_sqlite(Mariadb, Sqlite), sqlite_to_mariadb(Sqlite, Mariadb),
+            mysql_to_mariadb(Mysql, Mariadb), mariadb_to_mysql(Mariadb, Mysql)
+        );
     )*};
+    ($($test:ident),* $(,)?) => {$(crate::for_each_pair!(@ $test);)*};
 }
-pub(crate) use {for_each_engine, for_each_pair};
+
+/// Makes a test of each function for PostgreSQL and SQLite. `with_mysql:` adds MySQL and MariaDB.
+macro_rules! for_each_engine {
+    (with_mysql: $($test:ident),* $(,)?) => {$(
+        crate::on_engines!($test: postgres(Postgres), sqlite(Sqlite), mysql(Mysql), mariadb(Mariadb));
+    )*};
+    ($($test:ident),* $(,)?) => {$(crate::on_engines!($test: postgres(Postgres), sqlite(Sqlite));)*};
+}
+pub(crate) use {for_each_engine, for_each_pair, on_engines};

@@ -67,7 +67,7 @@ fn what_cannot_be_shared_is_refused_with_its_remedy(engine: Engine) -> Result<()
         Postgres => {
             ("CREATE SEQUENCE q CYCLE; CREATE TABLE g (id integer PRIMARY KEY DEFAULT nextval('q'))", "NO CYCLE")
         }
-        Sqlite => ("CREATE TABLE g (id INTEGER PRIMARY KEY AUTOINCREMENT)", "AUTOINCREMENT cannot be interleaved"),
+        _ => ("CREATE TABLE g (id INTEGER PRIMARY KEY AUTOINCREMENT)", "AUTOINCREMENT cannot be interleaved"),
     };
     let sql = format!(
         "{T} CREATE TABLE e (x integer); CREATE TABLE f (id integer PRIMARY KEY, x real NOT NULL); CREATE TABLE m (id integer PRIMARY KEY); {generated}"
@@ -108,7 +108,7 @@ fn a_clash_on_a_second_unique_index_stops_until_it_is_mended(a: Engine, b: Engin
 fn keys_that_are_equal_but_spelt_apart_end_alike(engine: Engine) -> Result<()> {
     let (key, spellings) = match engine {
         Postgres => ("numeric", ["1.0", "1.00", "1.000"]),
-        Sqlite => ("text COLLATE NOCASE", ["'ox'", "'OX'", "'Ox'"]),
+        _ => ("text COLLATE NOCASE", ["'ox'", "'OX'", "'Ox'"]),
     };
     let mesh = peers(
         &[engine; 2],

@@ -91,7 +91,7 @@ fn a_peer_whose_log_is_lost_is_copied_again(engine: Engine) -> Result<()> {
     mesh["b"].run("INSERT INTO t VALUES (2, 2)")?;
     match engine {
         Postgres => mesh["b"].drop_slots()?,
-        Sqlite => mesh["b"].run(&format!("DELETE FROM {}", mesh["b"].own_table("changes")?))?,
+        _ => mesh["b"].run(&format!("DELETE FROM {}", mesh["b"].own_table("changes")?))?,
     }
     mesh.start("b")?;
     mesh.stops(&["history does not continue", "trailgate resync main --from"])?;
@@ -179,8 +179,16 @@ fn one_way_flows_feed_peers_and_are_fed_by_them() -> Result<()> {
 
 #[test]
 fn three_peers_converge_through_kills_and_partitions() -> Result<()> {
-    trailgate_chaos_tests::chaos::peers::play(&trailgate_chaos_tests::servers::newest()?, 1, |round| round < 8)
+    trailgate_chaos_tests::chaos::peers::play(&trailgate_chaos_tests::servers::newest()?, Sqlite, 1, |round| round < 8)
         .map(drop)
+}
+
+#[test]
+fn postgres_and_mysql_peers_converge_through_kills_and_partitions() -> Result<()> {
+    trailgate_chaos_tests::chaos::peers::play(&trailgate_chaos_tests::servers::newest()?, Engine::Mysql, 1, |round| {
+        round < 6
+    })
+    .map(drop)
 }
 
 #[test]

@@ -5,11 +5,8 @@ use anyhow::Result;
 use trailgate_chaos_tests::cluster::{EAST, WEST};
 use trailgate_chaos_tests::database::Engine::{self, Postgres, Sqlite};
 
-for_each_engine!(
-    rows_before_a_change_arrive_and_those_after_it_wait,
-    a_new_table_is_loaded,
-    a_table_that_was_left_out_for_a_time_is_not_trusted
-);
+for_each_engine!(with_mysql: rows_before_a_change_arrive_and_those_after_it_wait, a_new_table_is_loaded);
+for_each_engine!(a_table_that_was_left_out_for_a_time_is_not_trusted);
 
 fn rows_before_a_change_arrive_and_those_after_it_wait(engine: Engine) -> Result<()> {
     let mut cluster = replicating(engine, engine, T)?;
@@ -18,7 +15,11 @@ fn rows_before_a_change_arrive_and_those_after_it_wait(engine: Engine) -> Result
     cluster.source.run("ALTER TABLE t ADD w integer NOT NULL DEFAULT 7")?;
     cluster.source.run("INSERT INTO t VALUES (2, 20, 5)")?;
     cluster.start(EAST)?;
-    cluster.stops(&["schema changed", "column w was added", "trailgate resync main --to target --table "])?;
+    cluster.stops(&["schema changed", "trailgate resync main --to target --table "])?;
+    // A binlog has the statement, and not what it did.
+    if !engine.is_mysql_family() {
+        cluster.stops(&["column w was added"])?;
+    }
     assert_eq!(cluster.target.show("SELECT * FROM t")?, "1|10");
 
     cluster.target.run("ALTER TABLE t ADD w integer")?;

@@ -1,11 +1,12 @@
 //! Matches a source table's columns to a target's, by name, and says which values need fitting.
 
 use crate::TargetScope;
+use trailgate_protocol::column_rule::{ColumnRule, OnInvalid};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::fold::Folding;
 use trailgate_protocol::row::Cell;
 use trailgate_protocol::schema::{Column, Definition, Kind, Table};
-use trailgate_protocol::value::Misfit;
+use trailgate_protocol::value::{Misfit, Value};
 
 /// `E` is what the engine needs to know to write the column.
 #[derive(Debug, Clone)]
@@ -26,6 +27,7 @@ pub(crate) struct Binding<E> {
     /// The column has the same type on both sides, so its cells pass as they are.
     pub same_type: Vec<bool>,
     has_own_columns: bool,
+    rules: Vec<ColumnRule>,
 }
 
 /// The one of `names` that is `wanted`, or else the only one that is but for letter case.
@@ -43,6 +45,16 @@ pub(crate) fn unlogged_column(table: &Table, column: &str) -> Fault {
         .remedy("create the target table yourself, with the column generated there too or without it")
 }
 
+pub(crate) fn check_rules(table: &Table, rules: &[ColumnRule]) -> Result<(), Fault> {
+    match table.key.iter().find(|&&column| rules[column].on_invalid != OnInvalid::Stop) {
+        Some(&column) => Err(Fault::definite("`on_invalid` on a key column could make two rows into one")
+            .table(&table.name)
+            .column(&table.columns[column].name)
+            .remedy("remove it, and give the column a `type` that holds every value")),
+        None => Ok(()),
+    }
+}
+
 impl<E: Clone> Binding<E> {
     pub fn new(table: &Table, engine: &str, target: &[TargetColumn<E>], scope: &TargetScope) -> Result<Self, Fault> {
         let mismatch = |column: &str, cause: String, remedy: &str| {
@@ -53,7 +65,9 @@ impl<E: Clone> Binding<E> {
                 .remedy(remedy)
         };
         let (mut columns, mut same_type, mut used) = (Vec::new(), Vec::new(), vec![false; target.len()]);
-        for source in &table.columns {
+        let rules = scope.rules(table);
+        check_rules(table, &rules)?;
+        for (source, rule) in table.columns.iter().zip(&rules) {
             let found = find_name(target.iter().map(|target| target.column.name.as_str()), &source.name);
             let Some(index) = found.filter(|&index| !std::mem::replace(&mut used[index], true)) else {
                 return Err(mismatch(&source.name, "the target has no such column".into(), "add it on the target"));
@@ -63,7 +77,8 @@ impl<E: Clone> Binding<E> {
             // Another engine's peer holds such values as the text that this engine gave it.
             let is_sent_back =
                 scope.group.is_some() && table.engine != engine && matches!(source.kind, Kind::Text { .. });
-            if !same && found.kind == Kind::Opaque && !is_sent_back {
+            let is_interval = matches!(source.kind, Kind::Duration { .. }) && found.native_type == "interval";
+            if !same && found.kind == Kind::Opaque && !is_sent_back && !is_interval && rule.native_type.is_none() {
                 let cause = format!("{} may not be stored exactly as {}", source.native_type, found.native_type);
                 return Err(mismatch(
                     &source.name,
@@ -87,7 +102,7 @@ impl<E: Clone> Binding<E> {
                 "give the table the same columns on every peer",
             ));
         }
-        Ok(Self { table: table.clone(), columns, same_type, has_own_columns: !own.is_empty() })
+        Ok(Self { table: table.clone(), columns, same_type, has_own_columns: !own.is_empty(), rules })
     }
 
     /// Refuses a target that could not take `definition`'s rows.
@@ -129,12 +144,36 @@ impl<E: Clone> Binding<E> {
         if self.table.key.is_empty() { self.written().collect() } else { self.table.key.clone() }
     }
 
-    pub fn misfit(&self, index: usize, cell: Cell<'_>, why: Misfit) -> Fault {
-        let target = &self.columns[index].column;
-        Fault::definite("a value does not fit the target")
-            .column(&self.table.columns[index].name)
-            .cause(format!("{cell} {why}, and the target's column is {}", target.native_type))
-            .remedy("change the target's column to a type that holds the value")
+    /// What `store` makes of the cell's value, or else of what the column's rule puts in its place.
+    #[inline]
+    pub fn fit<'c, T>(
+        &self,
+        index: usize,
+        cell: Cell<'c>,
+        mut store: impl FnMut(Value<'c>) -> Result<T, Misfit>,
+    ) -> Result<T, Fault> {
+        let (source, target) = (&self.table.columns[index], &self.columns[index].column);
+        let why = match store(Value::read(cell, source.kind)) {
+            Ok(stored) => return Ok(stored),
+            Err(why) => why,
+        };
+        let instead = match &self.rules[index].on_invalid {
+            OnInvalid::Stop => None,
+            OnInvalid::Null => Some(Value::Null),
+            OnInvalid::Cut => Some(Value::read(cell, source.kind).cut(target.kind)),
+            OnInvalid::Value(text) => Some(Value::Text(text.clone().into_bytes().into())),
+        };
+        let cause = format!("{cell} {why}, and the target's column is {}", target.native_type);
+        let cause = match instead.map(store) {
+            Some(Ok(stored)) => return Ok(stored),
+            Some(Err(why)) => format!("{cause}; what `on_invalid` puts in its place {why}"),
+            None => cause,
+        };
+        Err(Fault::definite("a value does not fit the target").column(&source.name).cause(cause).remedy(format!(
+            "change the target's column to a type that holds the value, or say what to store instead with \
+             column.{} = {{ on_invalid = ... }} under [flows.FLOW.table.{}]",
+            source.name, self.table.name.name
+        )))
     }
 
     /// The log left out a value without which the row cannot be written or found.

@@ -22,15 +22,16 @@ pub trait ConflictLog {
 }
 
 pub(crate) fn create_statements(target: &impl LedgerSql) -> [String; 2] {
+    let [name, text] = target.text_types();
     [
         format!(
-            "CREATE TABLE IF NOT EXISTS {} (cluster text NOT NULL, flow text NOT NULL, id bigint NOT NULL, \
-             format integer NOT NULL DEFAULT 1, {} text, PRIMARY KEY (cluster, flow, id))",
+            "CREATE TABLE IF NOT EXISTS {} (cluster {name} NOT NULL, flow {name} NOT NULL, id bigint NOT NULL, \
+             format integer NOT NULL DEFAULT 1, {} {text}, PRIMARY KEY (cluster, flow, id))",
             target.own_table("conflicts"),
-            COLUMNS.replace(',', " text,")
+            COLUMNS.replace(',', &format!(" {text},"))
         ),
         format!(
-            "CREATE TABLE IF NOT EXISTS {} (cluster text NOT NULL, flow text NOT NULL, kind text NOT NULL, \
+            "CREATE TABLE IF NOT EXISTS {} (cluster {name} NOT NULL, flow {name} NOT NULL, kind {name} NOT NULL, \
              total bigint NOT NULL, PRIMARY KEY (cluster, flow, kind))",
             target.own_table("conflict_totals")
         ),
@@ -73,8 +74,7 @@ impl<T: LedgerSql> ConflictLog for T {
     fn record_conflicts(&mut self, conflicts: &[ConflictRecord]) -> Result<(), Fault> {
         let ([cluster, flow], table, totals) =
             (group_of(self), self.own_table("conflicts"), self.own_table("conflict_totals"));
-        let newest =
-            self.select(&format!("SELECT CAST(max(id) AS text) FROM {table} WHERE {OF_GROUP}"), &[&cluster, &flow])?;
+        let newest = self.select(&format!("SELECT max(id) FROM {table} WHERE {OF_GROUP}"), &[&cluster, &flow])?;
         let mut id: i64 = newest.iter().flatten().flatten().find_map(|id| id.parse().ok()).unwrap_or(0);
         for some in conflicts.chunks(ROWS_PER_INSERT) {
             let ids: Vec<String> = (id + 1..).take(some.len()).map(|id| id.to_string()).collect();
@@ -97,12 +97,14 @@ impl<T: LedgerSql> ConflictLog for T {
 
         let mut kinds: Vec<&str> = conflicts.iter().map(|conflict| conflict.kind.as_str()).collect();
         kinds.sort_unstable();
-        let count = format!(
-            "INSERT INTO {totals} AS counted VALUES ($1, $2, $3, $4) \
-             ON CONFLICT (cluster, flow, kind) DO UPDATE SET total = counted.total + excluded.total"
-        );
         for same in kinds.chunk_by(|a, b| a == b) {
-            self.change(&count, &[&cluster, &flow, same[0], &same.len().to_string()])?;
+            let (count, key) = (same.len(), [&cluster, &flow, same[0]]);
+            if self
+                .change(&format!("UPDATE {totals} SET total = total + {count} WHERE {OF_GROUP} AND kind = $3"), &key)?
+                == 0
+            {
+                self.change(&format!("INSERT INTO {totals} VALUES ($1, $2, $3, {count})"), &key)?;
+            }
         }
         Ok(())
     }
@@ -115,7 +117,7 @@ impl<T: LedgerSql> ConflictLog for T {
             (group_of(self), self.own_table("conflicts"), self.own_table("conflict_totals"));
         let sql = format!("SELECT {COLUMNS} FROM {table} WHERE {OF_GROUP} ORDER BY id DESC LIMIT {limit}");
         let latest: Option<_> = self.select(&sql, &[&cluster, &flow])?.into_iter().map(read_conflict).collect();
-        let sql = format!("SELECT kind, CAST(total AS text) FROM {totals} WHERE {OF_GROUP} ORDER BY kind");
+        let sql = format!("SELECT kind, total FROM {totals} WHERE {OF_GROUP} ORDER BY kind");
         let total = |row: TextRow| Some((row.first()?.clone()?, row.get(1)?.as_ref()?.parse().ok()?));
         let totals: Option<_> = self.select(&sql, &[&cluster, &flow])?.into_iter().map(total).collect();
         totals.zip(latest).map(|(totals, latest)| Conflicts { totals, latest }).ok_or_else(unreadable_record)

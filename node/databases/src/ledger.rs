@@ -51,6 +51,26 @@ pub(crate) trait LedgerSql {
     fn has_own_table(&mut self, name: &str) -> Result<bool, Fault>;
     fn select(&mut self, sql: &str, parameters: &[&str]) -> Result<Vec<TextRow>, Fault>;
     fn change(&mut self, sql: &str, parameters: &[&str]) -> Result<u64, Fault>;
+
+    /// Inserts one row, unless its key is taken.
+    fn insert_new(&mut self, sql: &str, parameters: &[&str]) -> Result<u64, Fault> {
+        self.change(&format!("{sql} ON CONFLICT DO NOTHING"), parameters)
+    }
+
+    /// The types of a name, which may be part of a key, and of any other text.
+    fn text_types(&self) -> [&'static str; 2] {
+        ["text"; 2]
+    }
+
+    /// Ends an UPDATE or a DELETE, so that it takes at most `count` of the rows that meet `condition`.
+    fn some_of(&self, table: &str, key: &str, condition: &str, count: u32) -> String {
+        format!("{condition} AND ({key}) IN (SELECT {key} FROM {table} WHERE {condition} LIMIT {count})")
+    }
+
+    /// For triggers that cannot read the floor from the member's row.
+    fn floor_raised(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
 }
 
 struct OtherRoute<'a>(TargetScope, &'a mut dyn LedgerSql);
@@ -75,6 +95,10 @@ impl LedgerSql for OtherRoute<'_> {
     fn change(&mut self, sql: &str, parameters: &[&str]) -> Result<u64, Fault> {
         self.1.change(sql, parameters)
     }
+
+    fn insert_new(&mut self, sql: &str, parameters: &[&str]) -> Result<u64, Fault> {
+        self.1.insert_new(sql, parameters)
+    }
 }
 
 /// The statements for those of Trailgate's tables that the route needs and the target lacks.
@@ -91,22 +115,27 @@ pub(crate) fn missing_tables(target: &mut impl LedgerSql) -> Result<Vec<String>,
 }
 
 fn create_statements(target: &impl LedgerSql) -> [String; 2] {
-    let create = |name: &str, rest: &str| {
-        let table = target.own_table(name);
+    let [name, text] = target.text_types();
+    let create = |table: &str, rest: String| {
+        let table = target.own_table(table);
         format!(
-            "CREATE TABLE IF NOT EXISTS {table} (cluster text NOT NULL, route text NOT NULL, format text NOT NULL, {rest})"
+            "CREATE TABLE IF NOT EXISTS {table} (cluster {name} NOT NULL, route {name} NOT NULL, format {name} NOT NULL, {rest})"
         )
     };
     [
         create(
             "checkpoints",
-            "history text NOT NULL, position text NOT NULL, last_at text NOT NULL, \
-             last_unix_micros text NOT NULL, PRIMARY KEY (cluster, route)",
+            format!(
+                "history {name} NOT NULL, position {text} NOT NULL, last_at {text} NOT NULL, \
+             last_unix_micros {name} NOT NULL, PRIMARY KEY (cluster, route)"
+            ),
         ),
         create(
             "loaded_tables",
-            "schema_name text NOT NULL, table_name text NOT NULL, position text, description text NOT NULL, \
-             PRIMARY KEY (cluster, route, schema_name, table_name)",
+            format!(
+                "schema_name {name} NOT NULL, table_name {name} NOT NULL, position {text}, description {text} NOT NULL, \
+             PRIMARY KEY (cluster, route, schema_name, table_name)"
+            ),
         ),
     ]
 }
@@ -124,6 +153,12 @@ fn fenced(changed: u64) -> Result<(), Fault> {
 fn change_route(target: &mut impl LedgerSql, sql: &str, parameters: &[&str]) -> Result<u64, Fault> {
     let (cluster, route) = (target.scope().cluster.clone(), target.scope().route.clone());
     target.change(sql, &[parameters, &[&cluster, &route]].concat())
+}
+
+/// As [`change_route`], for a row that another applier may have inserted first.
+fn insert_for_route(target: &mut impl LedgerSql, sql: &str, parameters: &[&str]) -> Result<(), Fault> {
+    let (cluster, route) = (target.scope().cluster.clone(), target.scope().route.clone());
+    fenced(target.insert_new(sql, &[parameters, &[&cluster, &route]].concat())?)
 }
 
 fn read_checkpoint(row: TextRow) -> Option<Checkpoint> {
@@ -172,23 +207,18 @@ impl<T: LedgerSql> Ledger for T {
         let last = to.bookmark.last.as_ref();
         let micros = last.map(|last| last.unix_micros.to_string()).unwrap_or_default();
         let values = [to.position().as_str(), last.map_or("", |last| last.at.as_str()), &micros, &to.history.0];
-        let (sql, fifth) = match from {
-            Some(from) => (
-                format!(
-                    "UPDATE {table} SET position = $1, last_at = $2, last_unix_micros = $3 \
-                     WHERE history = $4 AND position = $5 AND cluster = $6 AND route = $7"
-                ),
-                from.position().as_str(),
-            ),
-            None => (
-                format!(
-                    "INSERT INTO {table} (position, last_at, last_unix_micros, history, format, cluster, route) \
-                     VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING"
-                ),
-                FORMAT_VERSION,
-            ),
+        let Some(from) = from else {
+            let sql = format!(
+                "INSERT INTO {table} (position, last_at, last_unix_micros, history, format, cluster, route) \
+                 VALUES ($1, $2, $3, $4, $5, $6, $7)"
+            );
+            return insert_for_route(self, &sql, &[&values[..], &[FORMAT_VERSION]].concat());
         };
-        fenced(change_route(self, &sql, &[&values[..], &[fifth]].concat())?)
+        let sql = format!(
+            "UPDATE {table} SET position = $1, last_at = $2, last_unix_micros = $3 \
+             WHERE history = $4 AND position = $5 AND cluster = $6 AND route = $7"
+        );
+        fenced(change_route(self, &sql, &[&values[..], &[from.position().as_str()]].concat())?)
     }
 
     fn drop_checkpoint(&mut self) -> Result<(), Fault> {
@@ -197,15 +227,17 @@ impl<T: LedgerSql> Ledger for T {
     }
 
     fn record_load(&mut self, table: &Table, position: &Position) -> Result<(), Fault> {
-        let sql = format!(
-            "INSERT INTO {} AS loaded (schema_name, table_name, position, description, format, cluster, route) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (cluster, route, schema_name, table_name) \
-             DO UPDATE SET position = excluded.position, description = excluded.description WHERE loaded.position IS NULL",
-            self.own_table("loaded_tables")
+        let (loaded, description) = (self.own_table("loaded_tables"), serde_json::to_string(table).unwrap_or_default());
+        let values = [position.as_str(), &description, FORMAT_VERSION, &table.name.schema, &table.name.name];
+        let again = format!(
+            "UPDATE {loaded} SET position = $1, description = $2, format = $3 \
+             WHERE schema_name = $4 AND table_name = $5 AND cluster = $6 AND route = $7 AND position IS NULL"
         );
-        let description = serde_json::to_string(table).unwrap_or_default();
-        let values = [&table.name.schema, &table.name.name, position.as_str(), &description, FORMAT_VERSION];
-        fenced(change_route(self, &sql, &values)?)
+        let first = format!(
+            "INSERT INTO {loaded} (position, description, format, schema_name, table_name, cluster, route) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7)"
+        );
+        if change_route(self, &again, &values)? == 1 { Ok(()) } else { insert_for_route(self, &first, &values) }
     }
 
     fn mark_for_reload(&mut self, table: &Table) -> Result<(), Fault> {

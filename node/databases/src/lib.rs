@@ -7,6 +7,9 @@ mod cancel;
 mod conflicts;
 mod drift;
 mod ledger;
+mod mysql;
+mod net;
+mod planning;
 mod postgres;
 mod roster;
 mod source;
@@ -20,7 +23,7 @@ pub use conflicts::{ConflictLog, KEPT_CONFLICTS, KEPT_VALUE_BYTES};
 pub use ledger::{Ledger, LoadedTable, Progress, TextRow};
 pub use roster::{Member, Roster};
 pub use source::{LogSink, Origin, Snapshot, Source, SourceScope, Survey};
-pub use target::{Captured, Presence, Target, TargetScope, WriteFault, is_clash};
+pub use target::{Captured, Presence, Rehearsal, Target, TargetScope, WriteFault, is_clash};
 pub use versions::{Found, SharedTable, Versions, version_row};
 
 use secrecy::{ExposeSecret, SecretString};
@@ -61,8 +64,11 @@ pub fn open(url: &SecretString, folder: &Path) -> Result<Arc<dyn Database>, Faul
     let (scheme, rest) = url.expose_secret().trim().split_once(':').unwrap_or_default();
     match scheme.to_lowercase().as_str() {
         "postgres" | "postgresql" => Ok(Arc::new(postgres::Postgres::parse(rest, folder)?)),
+        "mysql" => Ok(Arc::new(mysql::Mysql::parse("mysql", rest, folder)?)),
+        "mariadb" => Ok(Arc::new(mysql::Mysql::parse("mariadb", rest, folder)?)),
         "sqlite" => Ok(Arc::new(sqlite::Sqlite::parse(rest, folder)?)),
-        _ => Err(Fault::definite("this URL is not for an engine that this release supports")
-            .remedy("write postgres://USER:PASSWORD@HOST:PORT/DATABASE or sqlite:PATH")),
+        _ => Err(Fault::definite("this URL is not for an engine that this release supports").remedy(
+            "write postgres://USER:PASSWORD@HOST:PORT/DATABASE, the same with mysql or mariadb, or sqlite:PATH",
+        )),
     }
 }

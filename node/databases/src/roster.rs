@@ -45,17 +45,18 @@ pub trait Roster {
 }
 
 pub(crate) fn create_statements(target: &impl LedgerSql) -> [String; 2] {
+    let [name, text] = target.text_types();
     [
         format!(
-            "CREATE TABLE IF NOT EXISTS {} (cluster text NOT NULL, flow text NOT NULL, format text NOT NULL, \
-             peer text NOT NULL, number integer NOT NULL, loading_from text NOT NULL, founders text NOT NULL, \
-             retired text NOT NULL, floor bigint NOT NULL, generation bigint NOT NULL, \
+            "CREATE TABLE IF NOT EXISTS {} (cluster {name} NOT NULL, flow {name} NOT NULL, format {name} NOT NULL, \
+             peer {name} NOT NULL, number integer NOT NULL, loading_from {name} NOT NULL, founders {text} NOT NULL, \
+             retired {text} NOT NULL, floor bigint NOT NULL, generation bigint NOT NULL, \
              applying integer NOT NULL DEFAULT 0, PRIMARY KEY (cluster, flow))",
             target.own_table("peers")
         ),
         format!(
-            "CREATE TABLE IF NOT EXISTS {} (id text PRIMARY KEY, cluster text NOT NULL, entry text NOT NULL, \
-             schema_name text NOT NULL, table_name text NOT NULL, since text)",
+            "CREATE TABLE IF NOT EXISTS {} (id {name} PRIMARY KEY, cluster {name} NOT NULL, entry {text} NOT NULL, \
+             schema_name {name} NOT NULL, table_name {name} NOT NULL, since {text})",
             target.own_table("shared_tables")
         ),
     ]
@@ -108,13 +109,22 @@ fn next_generation(target: &mut impl LedgerSql) -> Result<(), Fault> {
         .map(drop)
 }
 
-/// The start of a condition for one step's worth of the rows that meet `condition`.
-fn some_of(table: &str, shared: &SharedTable, condition: &str) -> String {
-    let key = key_columns(shared.key.len());
-    format!("{condition} AND ({key}) IN (SELECT {key} FROM {table} WHERE {condition} LIMIT {PURGE_STEP_ROWS})")
+/// Ends a statement about one step's worth of the rows that meet `condition`.
+fn some_of(target: &impl LedgerSql, shared: &SharedTable, condition: &str) -> String {
+    target.some_of(&version_table(target, shared), &key_columns(shared.key.len()), condition, PURGE_STEP_ROWS)
 }
 
-const UNCHOSEN: &str = "deleted > 0 AND deleted = 1 AND rank IS NULL";
+fn numbers(rows: Vec<TextRow>) -> impl Iterator<Item = i64> {
+    rows.into_iter().flatten().flatten().filter_map(|text| text.parse().ok())
+}
+
+fn raise_floor(target: &mut impl LedgerSql, floor: i64) -> Result<(), Fault> {
+    let ([cluster, flow], peers) = (group_of(target), target.own_table("peers"));
+    let sql = format!("UPDATE {peers} SET floor = {floor} WHERE {OF_GROUP} AND floor < {floor}");
+    if target.change(&sql, &[&cluster, &flow])? > 0 { target.floor_raised() } else { Ok(()) }
+}
+
+const UNCHOSEN: &str = "deleted > 0 AND deleted = 1 AND \"rank\" IS NULL";
 const CHOSEN: &str = "deleted > 0 AND deleted = 2";
 
 impl<T: LedgerSql> Roster for T {
@@ -124,8 +134,8 @@ impl<T: LedgerSql> Roster for T {
         }
         let ([cluster, flow], peers) = (group_of(self), self.own_table("peers"));
         let sql = format!(
-            "SELECT format, peer, CAST(number AS text), loading_from, founders, retired, CAST(floor AS text), \
-             CAST(generation AS text) FROM {peers} WHERE {OF_GROUP}"
+            "SELECT format, peer, number, loading_from, founders, retired, floor, \
+             generation FROM {peers} WHERE {OF_GROUP}"
         );
         self.select(&sql, &[&cluster, &flow])?
             .pop()
@@ -136,23 +146,24 @@ impl<T: LedgerSql> Roster for T {
     fn save_member(&mut self, member: &Member) -> Result<(), Fault> {
         let ([cluster, flow], peers) = (group_of(self), self.own_table("peers"));
         let sql = format!(
-            "INSERT INTO {peers} AS saved (cluster, flow, format, peer, number, loading_from, founders, retired, floor, generation) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, 0) ON CONFLICT (cluster, flow) DO UPDATE SET \
-             loading_from = excluded.loading_from, founders = excluded.founders, retired = excluded.retired, generation = saved.generation + 1, \
-             floor = CASE WHEN excluded.floor > saved.floor THEN excluded.floor ELSE saved.floor END"
+            "INSERT INTO {peers} (cluster, flow, format, peer, number, loading_from, founders, retired, floor, generation) \
+             VALUES ($1, $2, $3, $4, $5, '', '', '', 0, -1)"
         );
-        let (number, floor) = (member.number.to_string(), member.floor.to_string());
+        self.insert_new(&sql, &[&cluster, &flow, FORMAT_VERSION, &member.peer, &member.number.to_string()])?;
+        let sql = format!(
+            "UPDATE {peers} SET loading_from = $1, founders = $2, retired = $3, generation = generation + 1 \
+             WHERE cluster = $4 AND flow = $5"
+        );
         let (founders, retired) = (member.founders.join(" "), member.retired.join(" "));
-        let loading_from = member.loading_from.as_deref().unwrap_or_default();
-        let values =
-            [&cluster, &flow, FORMAT_VERSION, &member.peer, &number, loading_from, &founders, &retired, &floor];
-        self.change(&sql, &values).map(drop)
+        self.change(&sql, &[member.loading_from.as_deref().unwrap_or_default(), &founders, &retired, &cluster, &flow])?;
+        raise_floor(self, member.floor)
     }
 
     fn enter_group(&mut self) -> Result<Option<i64>, Fault> {
         let ([cluster, flow], peers) = (group_of(self), self.own_table("peers"));
-        let sql = format!("UPDATE {peers} SET applying = 1 WHERE {OF_GROUP} RETURNING CAST(generation AS text)");
-        Ok(self.select(&sql, &[&cluster, &flow])?.into_iter().flatten().flatten().find_map(|text| text.parse().ok()))
+        self.change(&format!("UPDATE {peers} SET applying = 1 WHERE {OF_GROUP}"), &[&cluster, &flow])?;
+        Ok(numbers(self.select(&format!("SELECT generation FROM {peers} WHERE {OF_GROUP}"), &[&cluster, &flow])?)
+            .next())
     }
 
     fn shared_tables(&mut self) -> Result<Vec<SharedTable>, Fault> {
@@ -161,13 +172,14 @@ impl<T: LedgerSql> Roster for T {
     }
 
     fn save_shared(&mut self, shared: &SharedTable) -> Result<(), Fault> {
-        let sql = format!(
-            "INSERT INTO {} (id, cluster, entry, schema_name, table_name) VALUES ($1, $2, $3, $4, $5) \
-             ON CONFLICT (id) DO UPDATE SET entry = excluded.entry",
-            self.own_table("shared_tables")
-        );
-        let (cluster, entry) = (self.scope().cluster.clone(), serde_json::to_string(&shared).unwrap_or_default());
-        self.change(&sql, &[&shared.id, &cluster, &entry, &shared.name.schema, &shared.name.name])?;
+        let (table, entry) = (self.own_table("shared_tables"), serde_json::to_string(&shared).unwrap_or_default());
+        if self.change(&format!("UPDATE {table} SET entry = $1 WHERE id = $2"), &[&entry, &shared.id])? == 0 {
+            let sql = format!(
+                "INSERT INTO {table} (id, cluster, entry, schema_name, table_name) VALUES ($1, $2, $3, $4, $5)"
+            );
+            let [cluster, _] = group_of(self);
+            self.change(&sql, &[&shared.id, &cluster, &entry, &shared.name.schema, &shared.name.name])?;
+        }
         next_generation(self)
     }
 
@@ -177,35 +189,33 @@ impl<T: LedgerSql> Roster for T {
     }
 
     fn own_writes(&mut self, shared: &SharedTable) -> Result<TextRow, Fault> {
-        let sql = format!("SELECT CAST(sum(writes) AS text) FROM {}", version_table(self, shared));
+        let sql = format!("SELECT sum(writes) FROM {}", version_table(self, shared));
         Ok(self.select(&sql, &[])?.pop().unwrap_or_default())
     }
 
     fn has_tombstones(&mut self, shared: &SharedTable) -> Result<bool, Fault> {
-        let sql =
-            format!("SELECT origin FROM {} WHERE deleted > 0 AND rank IS NULL LIMIT 1", version_table(self, shared));
+        let sql = format!(
+            "SELECT origin FROM {} WHERE deleted > 0 AND \"rank\" IS NULL LIMIT 1",
+            version_table(self, shared)
+        );
         Ok(!self.select(&sql, &[])?.is_empty())
     }
 
     fn choose_tombstones(&mut self, shared: &SharedTable) -> Result<bool, Fault> {
-        let ([cluster, flow], table, peers) = (group_of(self), version_table(self, shared), self.own_table("peers"));
-        let sql = format!(
-            "UPDATE {table} SET deleted = 2 WHERE {} RETURNING CAST(micros AS text)",
-            some_of(&table, shared, UNCHOSEN)
-        );
-        let times: Vec<i64> =
-            self.select(&sql, &[])?.iter().flatten().flatten().filter_map(|time| time.parse().ok()).collect();
+        let table = version_table(self, shared);
+        let times =
+            self.select(&format!("SELECT micros FROM {table} WHERE {UNCHOSEN} LIMIT {PURGE_STEP_ROWS}"), &[])?;
+        let times: Vec<i64> = numbers(times).collect();
         let highest = times.iter().max().copied().unwrap_or(0);
-        self.change(
-            &format!("UPDATE {peers} SET floor = {highest} WHERE {OF_GROUP} AND floor < {highest}"),
-            &[&cluster, &flow],
-        )?;
+        raise_floor(self, highest)?;
+        let chosen = some_of(self, shared, &format!("{UNCHOSEN} AND micros <= {highest}"));
+        self.change(&format!("UPDATE {table} SET deleted = 2 WHERE {chosen}"), &[])?;
         Ok(times.len() >= PURGE_STEP_ROWS as usize)
     }
 
     fn drop_tombstones(&mut self, shared: &SharedTable) -> Result<bool, Fault> {
         let table = version_table(self, shared);
-        let dropped = self.change(&format!("DELETE FROM {table} WHERE {}", some_of(&table, shared, CHOSEN)), &[])?;
+        let dropped = self.change(&format!("DELETE FROM {table} WHERE {}", some_of(self, shared, CHOSEN)), &[])?;
         Ok(dropped >= PURGE_STEP_ROWS.into())
     }
 }

@@ -72,6 +72,8 @@ pub trait Source: Send {
     /// A position that capture will soon reach, and that is past all that has been committed.
     fn now(&mut self) -> Result<Position, Fault>;
     fn snapshot(&mut self) -> Result<Arc<dyn Snapshot>, Fault>;
+    /// As [`Snapshot::read`], at no position in particular. Changes nothing, and needs no set-up.
+    fn preview(&mut self, table: &Table, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> Result<(), Fault>;
     /// Feeds `cutter` from where it has reached, until cancelled.
     fn read_log(&mut self, cutter: &mut Cutter, sink: &mut dyn LogSink) -> Result<(), Fault>;
 }

@@ -1,7 +1,6 @@
 //! The SQL text that engines have in common.
 
-use trailgate_protocol::fault::Fault;
-use trailgate_protocol::schema::{Definition, Kind};
+use trailgate_protocol::schema::{Definition, TableName};
 
 pub(crate) fn quote(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
@@ -20,18 +19,7 @@ pub(crate) fn column_names(definition: &Definition, columns: &[usize]) -> String
     join(columns.iter().filter_map(|&index| definition.table.columns.get(index)), ", ", |column| quote(&column.name))
 }
 
-/// The column clauses of a table that is created from a definition alone.
-pub(crate) fn column_clauses(
-    definition: &Definition,
-    engine: &str,
-    type_of: impl Fn(Kind) -> String,
-) -> Result<String, Fault> {
-    if let Some(column) = definition.unlogged_columns.first() {
-        return Err(crate::binding::unlogged_column(&definition.table, column));
-    }
-    Ok(join(definition.table.columns.iter().enumerate(), ", ", |(index, column)| {
-        let not_null = if definition.not_null.contains(&index) { " NOT NULL" } else { "" };
-        let native = if definition.table.engine == engine { column.native_type.clone() } else { type_of(column.kind) };
-        format!("{} {native}{not_null}", quote(&column.name))
-    }))
+/// For an engine with one schema to a database, any other becomes part of the name.
+pub(crate) fn flat_name(table: &TableName, name: &str) -> String {
+    if table.in_default_schema { name.into() } else { format!("{}_{name}", table.schema) }
 }

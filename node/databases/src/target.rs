@@ -3,10 +3,12 @@
 use crate::binding::find_name;
 use crate::sql::{literal, quote};
 use crate::{ConflictLog, Findings, Ledger, Roster, SourceScope, Versions};
+use std::sync::Arc;
+use trailgate_protocol::column_rule::ColumnRule;
 use trailgate_protocol::fault::{Fault, Recovery};
 use trailgate_protocol::fold::{Folding, Slot, Step};
 use trailgate_protocol::record::{Change, name_row};
-use trailgate_protocol::row::RowBuf;
+use trailgate_protocol::row::{Cell, Row, RowBuf};
 use trailgate_protocol::schema::{Definition, Need, Recipe, Table, TableName};
 use trailgate_protocol::source_column::SourceColumn;
 
@@ -20,7 +22,13 @@ pub struct TargetScope {
     pub captured: Option<Captured>,
     /// The flow, for a route between peers.
     pub group: Option<String>,
+    pub column_rules: Option<Arc<ColumnRules>>,
 }
+
+type ColumnRules = dyn Fn(&TableName) -> Vec<ColumnRule> + Send + Sync;
+
+/// Says whether a cell of the column with this index would be stored.
+pub type Rehearsal = Box<dyn Fn(usize, Cell<'_>) -> Result<(), Fault>>;
 
 #[derive(Clone)]
 pub struct Captured {
@@ -30,6 +38,13 @@ pub struct Captured {
 }
 
 impl TargetScope {
+    /// One for each of the table's columns.
+    pub(crate) fn rules(&self, table: &Table) -> Vec<ColumnRule> {
+        let rules = self.column_rules.as_ref().map(|rules| rules(&table.name)).unwrap_or_default();
+        let rule = |name: &str| rules.iter().find(|rule| rule.column.eq_ignore_ascii_case(name)).cloned();
+        table.columns.iter().map(|column| rule(&column.name).unwrap_or_default()).collect()
+    }
+
     /// Follows a table's name in a statement about all of the route's rows.
     pub(crate) fn own_rows(&self, columns: &[&str]) -> String {
         let Some(SourceColumn { name, source }) = &self.source_column else { return String::new() };
@@ -73,6 +88,8 @@ pub trait Target: Ledger + Roster + ConflictLog + Versions + Send {
     fn destination(&self, table: &TableName) -> String;
     /// Changes nothing.
     fn inspect(&mut self, definition: &Definition) -> Result<Presence, Fault>;
+    /// For the table as it is, or as it would be created. `None` if every value is sure to fit. Changes nothing.
+    fn rehearse(&mut self, definition: &Definition) -> Result<Option<Rehearsal>, Fault>;
     /// The statements for those of `needs` that are missing. Changes nothing.
     fn missing(&mut self, needs: &[Need]) -> Result<Vec<String>, Fault>;
     /// Creates those of `needs` that are missing, outside any transaction.
@@ -96,8 +113,25 @@ pub trait Target: Ledger + Roster + ConflictLog + Versions + Send {
     fn bind(&mut self, table: &Table) -> Result<(Slot, Folding), Fault>;
     /// Returns once every step is known to have affected exactly the rows that it should.
     fn write(&mut self, steps: &[Step<'_>]) -> Result<(), WriteFault>;
+    /// Up to `limit` rows that equal one of `rows` in the columns `by`. Their cells are in this engine's own
+    /// form, and absent but for the columns `wanted`.
+    fn matching(
+        &mut self,
+        table: Slot,
+        by: &[usize],
+        rows: &[Row<'_>],
+        wanted: &[usize],
+        limit: usize,
+    ) -> Result<Vec<RowBuf<'static>>, Fault>;
     /// Updates the rows whose keys are there, and inserts the others.
     fn merge(&mut self, table: Slot, rows: &[RowBuf<'_>]) -> Result<(), Fault>;
+}
+
+/// A row of `width` cells, with `cells` in the columns `wanted`.
+pub(crate) fn spread<'c>(width: usize, wanted: &[usize], cells: impl IntoIterator<Item = Cell<'c>>) -> RowBuf<'static> {
+    let mut row = vec![Cell::Absent; width];
+    wanted.iter().zip(cells).for_each(|(&column, cell)| row[column] = cell);
+    row.into_iter().collect()
 }
 
 pub(crate) fn wrong_count(table: &Table, change: Option<Change<'_>>, affected: u64, expected: u64) -> Fault {

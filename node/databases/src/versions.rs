@@ -31,7 +31,7 @@ pub struct SharedTable {
     /// The origin of its versions.
     pub(crate) peer: String,
     /// This peer's residue class of generated ids.
-    pub(crate) number: u8,
+    pub number: u8,
     /// It was loaded from a peer that shared it already.
     pub is_copy: bool,
     /// This database's name for it.
@@ -65,6 +65,11 @@ pub trait Versions {
     fn version_table(&self, shared: &SharedTable) -> TableName;
     /// Whether every write to the table gets a version.
     fn is_versioned(&mut self, shared: &SharedTable) -> Result<bool, Fault>;
+    /// Comes before a transaction touches a table that it will share, for an engine whose triggers cannot
+    /// be made within one. No write gets a version yet.
+    fn prepare_versions(&mut self, _: &SharedTable) -> Result<(), Fault> {
+        Ok(())
+    }
     /// Versions and captures the table from this transaction's commit on. The roster must have it already.
     /// The log announces it as new or, with `change`, as changed in that way.
     fn start_versions(&mut self, shared: &SharedTable, keeps_versions: bool, change: Option<&str>)
@@ -111,12 +116,16 @@ pub(crate) fn place(table: &Table, column: &str) -> Result<usize, Fault> {
     })
 }
 
+pub(crate) fn shared_id(cluster: &str, table: &TableName) -> String {
+    let name = format!("{cluster}\0{}\0{}", table.schema, table.name);
+    hex::encode(&ring::digest::digest(&ring::digest::SHA256, name.as_bytes()).as_ref()[..8])
+}
+
 impl SharedTable {
     pub fn new([cluster, flow, peer]: [&str; 3], number: u8, table: &Table, policy: &Policy) -> Self {
-        let name = format!("{cluster}\0{}\0{}", table.name.schema, table.name.name);
         Self {
             format: FORMAT_VERSION,
-            id: hex::encode(&ring::digest::digest(&ring::digest::SHA256, name.as_bytes()).as_ref()[..8]),
+            id: shared_id(cluster, &table.name),
             flow: flow.into(),
             peer: peer.into(),
             number,
@@ -152,7 +161,13 @@ impl SharedTable {
         let key = self.key_in(table)?.into_iter().enumerate();
         let key = key.map(|(nth, column)| Column { name: format!("k{nth}"), ..table.columns[column].clone() });
         let columns: Vec<Column> = own.into_iter().chain(key).collect();
-        Ok(Table { name, engine: table.engine.clone(), key: (WRITES..columns.len()).collect(), columns })
+        Ok(Table {
+            name,
+            engine: table.engine.clone(),
+            key: (WRITES..columns.len()).collect(),
+            columns,
+            cascades: Vec::new(),
+        })
     }
 }
 
@@ -209,6 +224,10 @@ pub(crate) fn check_policy(
             "it has no key, so peers cannot tell which rows are the same",
             "give it a primary key on NOT NULL columns",
         ));
+    }
+    if let Some(cascade) = table.cascades.first() {
+        let cause = format!("a cascade from {} changes its rows without firing triggers", cascade.parent);
+        return Err(refuse(&cause, "make that foreign key RESTRICT"));
     }
     if table.engine != engine && !table.name.in_default_schema {
         return Err(refuse("peers of different engines share only their default schemas", "move it there"));

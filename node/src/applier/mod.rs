@@ -1,5 +1,6 @@
 //! The Applier: writes one route's transactions to its target, after loading the tables that need it.
 
+mod cascade;
 mod conflicts;
 mod group;
 mod mirror;

@@ -1,5 +1,6 @@
 //! The tables that a route has loaded, and whether a change to one of them is to be applied.
 
+use super::cascade::Link;
 use foldhash::HashMap;
 use trailgate_config::Selection;
 use trailgate_databases::{LoadedTable, Target};
@@ -8,15 +9,19 @@ use trailgate_protocol::fold::{Folding, Slot};
 use trailgate_protocol::position::Position;
 use trailgate_protocol::schema::{Table, TableName};
 
-struct Known {
-    table: Table,
-    loaded_at: Position,
+pub(super) struct Known {
+    pub table: Table,
+    pub loaded_at: Position,
     bound: Option<(Slot, Folding)>,
+    /// For rows that were read from the target.
+    own_form: Option<Slot>,
+    /// The cascades that its changes set off.
+    pub links: Vec<Link>,
 }
 
 pub(super) struct Tables {
     selection: Selection,
-    known: Vec<Known>,
+    pub known: Vec<Known>,
     by_name: HashMap<TableName, usize>,
     /// A load is over once the applier has passed this.
     pub last_load: Position,
@@ -25,16 +30,50 @@ pub(super) struct Tables {
 /// A table as one batch describes it.
 pub(super) struct Mention<'a> {
     pub described: &'a Table,
-    known: Option<usize>,
+    pub known: Option<usize>,
     is_checked: bool,
+}
+
+impl Known {
+    /// Binds the table once more, with the source's columns but the target's types.
+    pub fn own_form(&mut self, target: &mut dyn Target) -> Result<Slot, Fault> {
+        if let Some(slot) = self.own_form {
+            return Ok(slot);
+        }
+        let own = target.describe(&self.table.name)?.map(|own| own.table.columns).unwrap_or_default();
+        let mut table = Table { engine: target.engine().into(), ..self.table.clone() };
+        for column in &mut table.columns {
+            if let Some(own) = own.iter().find(|own| own.name.eq_ignore_ascii_case(&column.name)) {
+                column.clone_from(own);
+            }
+        }
+        Ok(*self.own_form.insert(target.bind(&table)?.0))
+    }
 }
 
 impl Tables {
     pub fn new(selection: &Selection, loaded: Vec<LoadedTable>) -> Self {
-        let known = |loaded: LoadedTable| Some(Known { loaded_at: loaded.position?, table: loaded.table, bound: None });
-        let known: Vec<Known> = loaded.into_iter().filter_map(known).collect();
+        let known = |loaded: LoadedTable| {
+            Some(Known {
+                loaded_at: loaded.position?,
+                table: loaded.table,
+                bound: None,
+                own_form: None,
+                links: Vec::new(),
+            })
+        };
+        let mut known: Vec<Known> = loaded.into_iter().filter_map(known).collect();
+        let by_name: HashMap<_, _> =
+            known.iter().enumerate().map(|(index, known)| (known.table.name.clone(), index)).collect();
+        for child in 0..known.len() {
+            for cascade in known[child].table.cascades.clone() {
+                let Some(&parent) = by_name.get(&cascade.parent) else { continue };
+                let link = Link::new(&cascade, child, &known[child].table, &known[parent].table);
+                known[parent].links.push(link);
+            }
+        }
         Self {
-            by_name: known.iter().enumerate().map(|(index, known)| (known.table.name.clone(), index)).collect(),
+            by_name,
             last_load: known.iter().map(|known| &known.loaded_at).max().cloned().unwrap_or_default(),
             known,
             selection: selection.clone(),

@@ -22,6 +22,9 @@ pub(super) struct Options {
     /// Print the statements that `run` would use to set up
     #[arg(long, conflicts_with = "json")]
     sql: bool,
+    /// Read every row of the sources, and name the values that their targets could not hold
+    #[arg(long)]
+    data: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -53,7 +56,7 @@ impl Section {
 
 /// Fails with every problem that the databases have.
 pub(super) fn require_sound(host: &Host, cluster_id: &str) -> Outcome {
-    let sections = check_databases(host, &host.nodes(None)?, cluster_id)?;
+    let sections = check_databases(host, &host.nodes(None)?, cluster_id, false)?;
     sections
         .iter()
         .flat_map(|section| &section.warnings)
@@ -82,12 +85,12 @@ pub(super) fn run(host: &Host, options: &Options) -> Outcome {
         Ok(())
     })];
     let cluster_id = identity::cluster_id(cluster).unwrap_or_else(|_| "clusterid".into());
-    sections.extend(check_databases(host, &nodes, &cluster_id)?);
+    sections.extend(check_databases(host, &nodes, &cluster_id, options.data)?);
     print(&sections, options);
     if sections.iter().all(|section| section.problems.is_empty()) { Ok(()) } else { Err(Failure::Reported(2)) }
 }
 
-fn check_databases(host: &Host, nodes: &[String], cluster_id: &str) -> Outcome<Vec<Section>> {
+fn check_databases(host: &Host, nodes: &[String], cluster_id: &str, reads_data: bool) -> Outcome<Vec<Section>> {
     let (cluster, mut databases, mut sections) = (&host.cluster, BTreeMap::new(), Vec::new());
     for node in nodes {
         databases.extend(host.databases_of(node)?);
@@ -129,7 +132,19 @@ fn check_databases(host: &Host, nodes: &[String], cluster_id: &str) -> Outcome<V
             if let (Some(peering), Some((own, _))) = (&route.peering, surveys.get(to)) {
                 check_peer(route, peering, own, &mut *target, section)?;
             }
-            check_target(route, &mut *target, surveys.get(from), section)
+            check_target(route, &mut *target, surveys.get(from), section)?;
+            let Some(((survey, _), source)) =
+                surveys.get(from).zip(databases.get(from)).filter(|_| reads_data && section.problems.is_empty())
+            else {
+                return Ok(());
+            };
+            let mut source = source.source(&SourceSite::scope(cluster, cluster_id, from), &Cancel::default())?;
+            let mut rows = 0;
+            for definition in chosen_tables(route, survey).0 {
+                rows += super::misfits::find(route, definition, &mut *source, &mut *target, &mut section.problems)?;
+            }
+            section.notes.push(format!("{rows} rows were read and tried against the target's types"));
+            Ok(())
         }));
     }
     Ok(sections)
@@ -137,7 +152,10 @@ fn check_databases(host: &Host, nodes: &[String], cluster_id: &str) -> Outcome<V
 
 fn check_selection(route: &Route, survey: &Survey, section: &mut Section) {
     section.problems.extend(route.check_names(&survey.names).err());
-    let rules = route.peering.iter().flat_map(|peering| peering.patterns());
+    let refusals: Vec<Fault> =
+        chosen_tables(route, survey).1.into_iter().filter(|fault| !section.problems.contains(fault)).collect();
+    section.problems.extend(refusals);
+    let rules = route.peering.iter().flat_map(|peering| peering.patterns()).chain(route.columns.patterns());
     let patterns = route.selection.tables.iter().flatten().chain(&route.selection.except).chain(rules);
     for idle in patterns.filter(|pattern| !survey.names.iter().any(|name| pattern.matches(name))) {
         section.warnings.push(format!("`{}` matches no table", idle.as_str()));

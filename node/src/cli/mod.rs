@@ -6,6 +6,7 @@ mod control;
 mod demo;
 mod files;
 mod host;
+mod misfits;
 mod progress;
 mod replicate;
 mod resync;

@@ -1,11 +1,11 @@
 //! Decides what each table needs, before anything is written.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use trailgate_config::{LoadMode, Route};
 use trailgate_databases::{Presence, Progress, Survey, Target};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::link::RouteId;
-use trailgate_protocol::schema::{Definition, Recipe, TableName};
+use trailgate_protocol::schema::{Definition, Recipe, Table, TableName};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fill {
@@ -43,7 +43,47 @@ pub fn chosen_tables(route: &Route, survey: &Survey) -> (Vec<Definition>, Vec<Fa
     let refused =
         survey.refused.iter().filter(|(name, _)| route.selection.includes(name)).map(|(_, fault)| fault.clone());
     let tables = survey.tables.iter().filter(|definition| route.selection.includes(&definition.table.name));
-    (tables.cloned().collect(), refused.collect())
+    let (tables, mut refused): (Vec<Definition>, Vec<Fault>) = (tables.cloned().collect(), refused.collect());
+    for table in tables.iter().map(|definition| &definition.table) {
+        let is_followed =
+            |parent: &TableName| tables.iter().any(|other| other.table.name == *parent && !other.table.key.is_empty());
+        refused.extend(table.cascades.iter().filter(|cascade| !is_followed(&cascade.parent)).map(|cascade| {
+            Fault::definite("a table's rows change by a cascade that cannot be followed")
+                .table(&table.name)
+                .cause(format!(
+                    "the log has only the changes of its parent {}, which the flow leaves out or which has no key",
+                    cascade.parent
+                ))
+                .remedy("take the parent too and give it a primary key, or leave this table out with `except`")
+        }));
+        let lacks = |name: &&str| !table.columns.iter().any(|column| column.name.eq_ignore_ascii_case(name));
+        refused.extend(route.columns.named_for(&table.name).filter(lacks).map(|name| {
+            Fault::definite("the source has no such column")
+                .table(&table.name)
+                .column(name)
+                .remedy("correct the cluster file")
+        }));
+    }
+    (tables, refused)
+}
+
+/// The loaded tables that must be loaded again with one of `tables` that is not loaded: that load will
+/// cover their parent's changes so far, and so their cascades would be missed.
+pub(super) fn stale_children<'p>(tables: &[Definition], progress: &'p Progress) -> Vec<&'p Table> {
+    let mut loaded: Vec<&Table> =
+        progress.tables.iter().filter(|loaded| loaded.position.is_some()).map(|loaded| &loaded.table).collect();
+    let names: HashSet<&TableName> = loaded.iter().map(|table| &table.name).collect();
+    let mut parents: Vec<&TableName> =
+        tables.iter().map(|definition| &definition.table.name).filter(|name| !names.contains(name)).collect();
+    let mut stale = Vec::new();
+    loaded.retain(|table| !table.cascades.is_empty());
+    while let Some(parent) = parents.pop() {
+        for child in loaded.extract_if(.., |table| table.cascades.iter().any(|cascade| cascade.parent == *parent)) {
+            parents.push(&child.name);
+            stale.push(child);
+        }
+    }
+    stale
 }
 
 /// The target's progress, less the tables that the flow no longer takes. Those are forgotten for good:

@@ -1,6 +1,6 @@
 //! The target's side of a load.
 
-use super::plan::{Fill, Job, check_distinct, plan};
+use super::plan::{Fill, Job, check_distinct, plan, stale_children};
 use crate::manager::{TargetSite, Worker};
 use parking_lot::Mutex;
 use std::collections::HashSet;
@@ -52,6 +52,13 @@ impl Loader<'_> {
         }
         let offered: HashSet<_> = tables.iter().map(|definition| definition.table.name.clone()).collect();
         let _creating = site.creating.lock();
+        let stale = stale_children(&tables, progress);
+        if !stale.is_empty() {
+            self.target.begin()?;
+            stale.iter().try_for_each(|table| self.target.mark_for_reload(table))?;
+            self.target.commit()?;
+        }
+        let progress = &if stale.is_empty() { progress.clone() } else { self.target.progress()? };
         let mut jobs = plan(route, tables, progress, self.target).into_iter().collect::<Result<Vec<_>, _>>()?;
         // What a resync asked for must outlast a crash, table by table, before its own mark is forgotten.
         if is_fresh && !progress.tables.is_empty() {
@@ -192,9 +199,9 @@ impl Lane<'_> {
         let _span = tracing::debug_span!("load", table = %table.name).entered();
         self.index = index;
         self.target.begin().and_then(|()| load(self, job)).map_err(|fault| {
-            match job.recipe.is_some() && fault.details().column.is_some() && fault.details().key.is_some() {
+            match job.recipe.as_ref().is_some_and(|recipe| !recipe.before_rows.is_empty()) && fault.details().column.is_some() && fault.details().key.is_some() {
                 // The table was rolled back with its rows, so there is nothing to alter.
-                true => fault.instead("create the target's table yourself, with a type that holds the value"),
+                true => fault.instead("under [flows.FLOW.table.NAME], give the column a `type` that holds the value or an `on_invalid`, and restart the node"),
                 false => fault,
             }
             .table(&table.name)
@@ -229,8 +236,14 @@ impl Lane<'_> {
     }
 
     /// `table` is the source's. `landing` is given for versions: it is this peer's table of them.
-    pub fn copy_rows(&mut self, table: &Table, slot: Slot, fill: Fill, landing: Option<&TableName>) -> Result<(), Fault> {
- let are_counted = landing.is_none();
+    pub fn copy_rows(
+        &mut self,
+        table: &Table,
+        slot: Slot,
+        fill: Fill,
+        landing: Option<&TableName>,
+    ) -> Result<(), Fault> {
+        let are_counted = landing.is_none();
         let (route, request) =
             (&self.site.route, RouteRequest::Copy { snapshot: self.snapshot.id, table: table.clone() });
         let own = if route.peering.is_some() { self.target.describe(landing.unwrap_or(&table.name))? } else { None };

@@ -111,6 +111,7 @@ impl SourceSite {
 
 impl TargetSite {
     pub fn scope(cluster: &Cluster, cluster_id: &str, route: &Route) -> TargetScope {
+        let columns = route.columns.clone();
         let captured = || Captured {
             scope: SourceSite::scope(cluster, cluster_id, &route.id.to),
             is_forwarded: route.place.is_forwarded,
@@ -120,6 +121,7 @@ impl TargetSite {
             route: route.id.key(),
             source_column: route.source_column.clone(),
             captured: route.place.is_marked.then(captured),
+            column_rules: Some(Arc::new(move |table| columns.of(table))),
             group: route.peering.as_ref().map(|_| route.id.flow.clone()),
         }
     }

@@ -12,7 +12,7 @@ use trailgate_protocol::fault::Fault;
 use trailgate_protocol::link::{PeerStanding, RouteRequest};
 use trailgate_protocol::peers::Positions;
 use trailgate_protocol::position::{Checkpoint, Position};
-use trailgate_protocol::schema::TableName;
+use trailgate_protocol::schema::{Definition, TableName};
 
 /// Two peers that load from each other each hold the turn that the other needs, so one must give up.
 const TURN_PATIENCE: Duration = Duration::from_secs(5);
@@ -199,19 +199,17 @@ impl Group {
         sharing: Sharing,
     ) -> Result<SharedTable, Fault> {
         let gone = || Fault::transient("a table was dropped as it was about to be shared").table(name);
-        let (definition, member) = (target.describe(name)?.ok_or_else(gone)?, target.member()?.ok_or_else(gone)?);
-        let (table, policy) = (&definition.table, self.peering.policy(&definition.table.name));
+        let (definition, mut shared) = self.to_share(target, name)?.ok_or_else(gone)?;
+        let (table, policy) = (&definition.table, &shared.policy);
         if !self.route().selection.includes(&table.name) {
             return Err(Fault::definite("the flow's `tables` take a table on one peer and not on another")
                 .table(&table.name)
                 .remedy("name it without quotes and without a schema"));
         }
         target
-            .check_sharing(&definition, policy, member.number)?
+            .check_sharing(&definition, policy, shared.number)?
             .iter()
             .for_each(|warning| tracing::warn!("{}", trailgate_protocol::fault::printable(warning)));
-        let mut shared =
-            SharedTable::new([&self.capture.scope.cluster, &self.flow, &self.database], member.number, table, policy);
         shared.is_copy = sharing == Sharing::Copy;
         let (keeps_versions, change) = match sharing {
             Sharing::First | Sharing::Copy => (false, None),
@@ -224,5 +222,18 @@ impl Group {
             .start_versions(&shared, keeps_versions, change)
             .map_err(|fault| fault.table(&table.name))
             .map(|()| shared)
+    }
+
+    /// The table here that `name` lands in, if there is one, and how it would be shared.
+    pub(super) fn to_share(
+        &self,
+        target: &mut dyn Target,
+        name: &TableName,
+    ) -> Result<Option<(Definition, SharedTable)>, Fault> {
+        let Some((definition, member)) = target.describe(name)?.zip(target.member()?) else { return Ok(None) };
+        let (names, table) =
+            ([&self.capture.scope.cluster, &self.flow, &self.database].map(String::as_str), &definition.table);
+        let shared = SharedTable::new(names, member.number, table, self.peering.policy(&table.name));
+        Ok(Some((definition, shared)))
     }
 }

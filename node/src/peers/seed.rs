@@ -83,6 +83,10 @@ impl Seeding<'_> {
         let moved = || Fault::transient("the giver's shared tables changed as the load began");
         let applied = snapshot.applied.iter().find(|(table, _)| table == name).map(|(_, applied)| applied);
         let (applied, versions) = applied.zip(self.versions.get(name)).ok_or_else(moved)?;
+        if let Some((own, shared)) = self.group.to_share(lane.target, name)? {
+            lane.target.check_sharing(&own, &shared.policy, shared.number)?;
+            lane.target.prepare_versions(&shared)?;
+        }
         lane.target.enter_group()?;
         lane.fill(job, |target, slot| {
             target.lock_table(slot)?;
@@ -101,7 +105,7 @@ impl Seeding<'_> {
                 .remedy("give it the same primary key on every peer"));
         }
         let landing = lane.target.version_table(&shared);
- let (slot, _) = lane.target.bind(&Table { name: landing.clone(), ..versions.clone() })?;
+        let (slot, _) = lane.target.bind(&Table { name: landing.clone(), ..versions.clone() })?;
         lane.copy_rows(versions, slot, Fill::Insert, Some(&landing))?;
 
         let mut member = lane.target.member()?.ok_or_else(moved)?;
@@ -186,7 +190,8 @@ impl Joiner<'_> {
         let marks = self.marks()?;
         // What the giver no longer has is no longer shared.
         let mut dropped = self.target.shared_tables()?;
-        dropped.retain(|shared| marked.contains(&shared.name) && !offered.iter().any(|name| name.is_like(&shared.name)));
+        dropped
+            .retain(|shared| marked.contains(&shared.name) && !offered.iter().any(|name| name.is_like(&shared.name)));
         Group::transact(self.target, |target| {
             dropped
                 .iter()

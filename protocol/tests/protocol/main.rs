@@ -24,7 +24,13 @@ fn start() -> Checkpoint {
 fn table(name: &str, columns: usize) -> Table {
     let column = |nth: usize| Column { name: format!("c{nth}"), kind: Kind::Any, native_type: "any".into() };
     let name = TableName { schema: "s".into(), name: name.into(), in_default_schema: true };
-    Table { name, engine: "test".into(), columns: (0..columns).map(column).collect(), key: vec![0] }
+    Table {
+        name,
+        engine: "test".into(),
+        columns: (0..columns).map(column).collect(),
+        key: vec![0],
+        cascades: Vec::new(),
+    }
 }
 
 fn cutter(head: Checkpoint, epoch: u64, sequence: u64, full_bytes: usize) -> Cutter {

@@ -5,6 +5,7 @@ use super::error::PgResult;
 use super::types::Types;
 use super::{ENGINE, qualified, table_name};
 use crate::drift::{Capturing, Entry};
+use crate::planning::read_preset;
 use crate::source::cannot_capture;
 use crate::sql::{join, quote};
 use serde::Deserialize;
@@ -44,6 +45,8 @@ pub(super) struct Attribute {
     pub generated: String,
     pub is_always_identity: bool,
     equality: Option<String>,
+    default: Option<String>,
+    is_identity: bool,
     version: String,
 }
 
@@ -100,7 +103,8 @@ SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS i
     ARRAY(SELECT json_build_object('name', attname, 'number', attnum, 'type_oid', atttypid::int8, 'modifier', atttypmod,
               'not_null', attnotnull, 'has_default', atthasdef OR attidentity <> '', 'generated', attgenerated,
               'equality', (SELECT collname FROM pg_collation WHERE oid = attcollation AND NOT collisdeterministic),
-              'is_always_identity', attidentity = 'a', 'version', xmin::text)
+              'default', (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE (adrelid, adnum) = (attrelid, attnum) AND attgenerated = ''),
+              'is_identity', attidentity <> '', 'is_always_identity', attidentity = 'a', 'version', xmin::text)
           FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS columns,
     ARRAY(SELECT json_build_object('name', x.relname, 'is_unique', indisunique AND indimmediate AND m.amname = 'btree',
               'is_primary', indisprimary, 'is_identity', indisreplident, 'is_btree', m.amname = 'btree', 'columns', names)
@@ -243,7 +247,12 @@ impl Relation {
         for attribute in self.logged_columns(connection.version) {
             let base = &types.get(connection, attribute.type_oid, attribute.modifier)?.base;
             let is_loose = base == "bpchar" || base.ends_with("citext");
-            traits.push(Traits { equality: attribute.equality.clone().or(is_loose.then(|| base.clone())) });
+            let default = attribute.default.as_deref().unwrap_or_default();
+            traits.push(Traits {
+                equality: attribute.equality.clone().or(is_loose.then(|| base.clone())),
+                preset: read_preset(default),
+                is_counter: attribute.is_identity || default.starts_with("nextval("),
+            });
         }
         Ok(Definition {
             traits,

@@ -1,10 +1,10 @@
 //! A session: messages in and out, and plain queries whose values are text.
 
-use super::endpoint::Endpoint;
 use super::error::{PgError, PgResult};
-use super::wire::{READ_BYTES, Wire};
 use crate::Cancel;
 use crate::ledger::TextRow;
+use crate::net::Endpoint;
+use crate::net::{Wire, shrink};
 use bytes::{BufMut, BytesMut};
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::IsNull;
@@ -37,13 +37,6 @@ pub(super) struct Connection {
 pub(super) struct Parameter<B> {
     pub is_binary: bool,
     pub value: Option<B>,
-}
-
-/// Gives back the room that one very large message took.
-pub(super) fn shrink(buffer: &mut BytesMut) {
-    if buffer.len() < READ_BYTES && buffer.try_reclaim(16 * READ_BYTES) {
-        *buffer = BytesMut::from(&buffer[..]);
-    }
 }
 
 pub(super) fn affected_rows(body: &CommandCompleteBody) -> u64 {

@@ -88,11 +88,7 @@ impl From<PgError> for Fault {
     fn from(error: PgError) -> Self {
         let error = match error {
             PgError::Decided(fault) => return fault,
-            PgError::Io(error) => {
-                return Fault::transient("PostgreSQL cannot be reached")
-                    .cause(error)
-                    .remedy("check that the server is up, and the URL's host and port");
-            }
+            PgError::Io(error) => return crate::net::explain("PostgreSQL", error),
             PgError::Server(error) => error,
         };
         let cause = match &error.detail {

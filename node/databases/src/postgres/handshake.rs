@@ -1,10 +1,9 @@
 //! From a socket to a session: TLS, authentication and pinned settings.
 
 use super::connection::{Connection, Purpose};
-use super::endpoint::{ChannelBinding, Endpoint, SslMode};
 use super::error::{PgError, PgResult};
-use super::{tls, wire::Wire};
 use crate::Cancel;
+use crate::net::{ChannelBinding, Endpoint, SslMode, Wire, tls};
 use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::authentication::{md5_hash, sasl};
@@ -47,7 +46,7 @@ pub(super) fn open(endpoint: &Arc<Endpoint>, purpose: Purpose<'_>, cancel: &Canc
         let wire = if with_tls { negotiate_tls(wire)? } else { wire };
         log_in(Connection::over(wire), purpose).map_err(explain_tls)
     };
-    let mode = if endpoint.unix_socket().is_some() { SslMode::Disable } else { endpoint.ssl_mode };
+    let mode = if endpoint.socket.is_some() { SslMode::Disable } else { endpoint.ssl_mode };
     let first = attempt(mode >= SslMode::Prefer);
     let other_way_may_work =
         |error: &PgError| error.has_code("28000") || (mode == SslMode::Prefer && matches!(error, PgError::Decided(_)));
@@ -121,9 +120,20 @@ fn log_in(mut connection: Connection, purpose: Purpose<'_>) -> PgResult<Connecti
     if connection.version >= 17 {
         connection.run("SET transaction_timeout = 0")?;
     }
-    connection.wire.may_say_goodbye = true;
-    connection.wire.backend = backend.filter(|_| !matches!(purpose, Purpose::Probe));
+    connection.wire.goodbye = b"X\0\0\0\x04";
+    if let Some(backend) = backend.filter(|_| !matches!(purpose, Purpose::Probe)) {
+        connection.wire.probe = Some(Box::new(move |endpoint, cancel| is_working(backend, endpoint, cancel)));
+    }
     Ok(connection)
+}
+
+fn is_working(backend: i32, endpoint: &Arc<Endpoint>, cancel: &Cancel) -> bool {
+    let sql =
+        "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE pid = $1 AND wait_event_type IS DISTINCT FROM 'Client')";
+    let answer =
+        open(endpoint, Purpose::Probe, cancel).and_then(|mut probe| probe.is_true(sql, &[&backend.to_string()]));
+    // A server that answers with a refusal is there, and may just be out of connections.
+    matches!(answer, Ok(true) | Err(PgError::Server(_)))
 }
 
 fn authenticate(connection: &mut Connection, endpoint: &Endpoint) -> PgResult<()> {

@@ -26,14 +26,12 @@ mod target;
 mod teardown;
 #[cfg(test)]
 mod tests;
-mod tls;
 mod types;
 mod version_triggers;
-mod wire;
 mod write;
 
+use crate::net::Endpoint;
 use crate::{Cancel, Database, Source, SourceScope, Target, TargetScope};
-use endpoint::Endpoint;
 use std::path::Path;
 use std::sync::Arc;
 use trailgate_protocol::fault::Fault;
@@ -53,7 +51,7 @@ pub(crate) struct Postgres(Arc<Endpoint>);
 impl Postgres {
     /// `url` is what follows the scheme's colon.
     pub fn parse(url: &str, folder: &Path) -> Result<Self, Fault> {
-        Ok(Self(Arc::new(Endpoint::parse(url, folder)?)))
+        Ok(Self(Arc::new(endpoint::parse(url, folder)?)))
     }
 }
 

@@ -54,7 +54,9 @@ pub(super) struct Sequence {
 
 impl Sequence {
     pub fn warning(mut self, connection: &mut Connection) -> PgResult<Option<String>> {
- if has_record(connection)? { self.undo_step(connection, false)?; }
+        if has_record(connection)? {
+            self.undo_step(connection, false)?;
+        }
         let values = (i128::from(self.most) - i128::from(self.least)) / self.step().abs();
         Ok((values < FEW_VALUES)
             .then(|| format!("the sequence {} will give each peer only about {values} values", self.name)))

@@ -1,10 +1,10 @@
 //! The load's view of the source: the snapshot that a temporary slot exports at an exact position.
 
 use super::connection::{Connection, Purpose};
-use super::endpoint::Endpoint;
 use super::error::{PgError, PgResult};
 use super::types::Types;
 use super::{Lsn, catalog, copy, qualified};
+use crate::net::Endpoint;
 use crate::source::changed_during_load;
 use crate::sql::{join, quote};
 use crate::{Cancel, Snapshot};
@@ -74,26 +74,26 @@ impl PostgresSnapshot {
             && then.table(reader, &mut Types::default())? == *table;
         Ok(is_unchanged.then(|| then.only()))
     }
+}
 
-    fn copy(
-        &self,
-        reader: &mut Connection,
-        table: &Table,
-        emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>,
-    ) -> PgResult<()> {
-        let from = self.lock(reader, table)?.ok_or_else(|| changed_during_load(table))?;
-        let columns = join(&table.columns, ", ", |column| quote(&column.name));
-        frontend::query(&format!("COPY (SELECT {columns} FROM {from}) TO STDOUT; COMMIT"), &mut reader.output)?;
-        let is_bytes: Vec<bool> = table.columns.iter().map(|column| column.kind == Kind::Bytes).collect();
-        let mut chunks = ChunkWriter::default();
-        reader.drain(|message| match message {
-            Message::CopyData(line) => {
-                Ok(chunks.push(|out| copy::read_line(line.data(), &is_bytes, out))?.map_or(Ok(()), &mut *emit)?)
-            }
-            _ => Ok(()),
-        })?;
-        Ok(chunks.flush()?.map_or(Ok(()), emit)?)
-    }
+/// Gives `emit` the rows of `from`, and ends the reader's transaction.
+pub(super) fn copy(
+    reader: &mut Connection,
+    table: &Table,
+    from: &str,
+    emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>,
+) -> PgResult<()> {
+    let columns = join(&table.columns, ", ", |column| quote(&column.name));
+    frontend::query(&format!("COPY (SELECT {columns} FROM {from}) TO STDOUT; COMMIT"), &mut reader.output)?;
+    let is_bytes: Vec<bool> = table.columns.iter().map(|column| column.kind == Kind::Bytes).collect();
+    let mut chunks = ChunkWriter::default();
+    reader.drain(|message| match message {
+        Message::CopyData(line) => {
+            Ok(chunks.push(|out| copy::read_line(line.data(), &is_bytes, out))?.map_or(Ok(()), &mut *emit)?)
+        }
+        _ => Ok(()),
+    })?;
+    Ok(chunks.flush()?.map_or(Ok(()), emit)?)
 }
 
 impl Snapshot for PostgresSnapshot {
@@ -104,7 +104,9 @@ impl Snapshot for PostgresSnapshot {
     fn read(&self, table: &Table, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> Result<(), Fault> {
         let idle = self.idle_readers.lock().pop();
         let mut reader = idle.map_or_else(|| Connection::open(&self.endpoint, Purpose::Queries, &self.cancel), Ok)?;
-        self.copy(&mut reader, table, emit).map_err(|error| Fault::from(error).table(&table.name))?;
+        let from = self.lock(&mut reader, table).and_then(|from| Ok(from.ok_or_else(|| changed_during_load(table))?));
+        from.and_then(|from| copy(&mut reader, table, &from, emit))
+            .map_err(|error| Fault::from(error).table(&table.name))?;
         self.idle_readers.lock().push(reader);
         Ok(())
     }

@@ -1,11 +1,11 @@
 //! PostgreSQL as a source.
 
 use super::connection::{Connection, Purpose};
-use super::endpoint::Endpoint;
 use super::error::{PgError, PgResult};
 use super::setup::Setup;
 use super::types::Types;
 use super::{Lsn, capture_name, log, recipe, snapshot};
+use crate::net::Endpoint;
 use crate::sql::quote;
 use crate::{Cancel, Findings, LogSink, Origin, Snapshot, Source, SourceScope, Survey};
 use serde::Deserialize;
@@ -13,7 +13,7 @@ use std::sync::Arc;
 use trailgate_protocol::cutter::Cutter;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::position::{History, Position};
-use trailgate_protocol::schema::TableName;
+use trailgate_protocol::schema::{Table, TableName};
 
 /// Cheap, and different after any change to a table's definition or to a publication.
 const CATALOG_VERSION: &str = "
@@ -170,6 +170,11 @@ impl Source for PostgresSource {
         // A load is over when the applier passes the snapshot, which on a quiet source needs a push.
         self.now()?;
         Ok(Arc::new(snapshot))
+    }
+
+    fn preview(&mut self, table: &Table, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> Result<(), Fault> {
+        self.connection.run("BEGIN")?;
+        Ok(snapshot::copy(&mut self.connection, table, &super::qualified(&table.name.schema, &table.name.name), emit)?)
     }
 
     fn read_log(&mut self, cutter: &mut Cutter, sink: &mut dyn LogSink) -> Result<(), Fault> {

@@ -50,6 +50,35 @@ pub(super) struct Builder<'t> {
     inputs: Inputs,
 }
 
+/// A cell as the server reads it: raw for `bytea`, and text for all else. `None` is NULL.
+#[inline]
+pub(super) fn encode<'c>(
+    binding: &Binding<Writing>,
+    column: usize,
+    cell: Cell<'c>,
+) -> Result<Option<Cow<'c, [u8]>>, Fault> {
+    let kind = binding.columns[column].column.kind;
+    let store = |value: Value<'c>| {
+        Ok(Some(match value.fit(kind)? {
+            Value::Null => return Ok(None),
+            Value::Integer(value) => itoa::Buffer::new().format(value).as_bytes().to_vec().into(),
+            Value::Float(value) => float_numeral(value).into_bytes().into(),
+            Value::Decimal(text) => text.into_owned().into_bytes().into(),
+            Value::Text(text) if kind != Kind::Bytes && text.contains(&0) => {
+                return Err(Misfit("holds a NUL character"));
+            }
+            Value::Text(text) => text,
+            Value::Bytes(bytes) => bytes.into(),
+        }))
+    };
+    match cell {
+        Cell::Null => Ok(None),
+        Cell::Absent => Err(binding.absent(column)),
+        Cell::Text(bytes) | Cell::Bytes(bytes) if binding.same_type[column] => Ok(Some(bytes.into())),
+        _ => binding.fit(column, cell, store),
+    }
+}
+
 impl BoundTable {
     pub fn new(binding: Binding<Writing>, relation: Relation, own_rows: String) -> Self {
         let comparable = |name: &String| {
@@ -74,30 +103,15 @@ impl BoundTable {
         self.binding.columns[column].column.kind == Kind::Bytes
     }
 
-    /// A cell as the server reads it: raw for `bytea`, and text for all else. `None` is NULL.
     #[inline]
     pub fn encode<'c>(&self, column: usize, cell: Cell<'c>) -> Result<Option<Cow<'c, [u8]>>, Fault> {
-        match cell {
-            Cell::Null => Ok(None),
-            Cell::Absent => Err(self.binding.absent(column)),
-            Cell::Text(bytes) | Cell::Bytes(bytes) if self.binding.same_type[column] => Ok(Some(bytes.into())),
-            _ => self.fit(column, cell).map_err(|why| self.binding.misfit(column, cell, why)),
-        }
+        encode(&self.binding, column, cell)
     }
 
-    fn fit<'c>(&self, column: usize, cell: Cell<'c>) -> Result<Option<Cow<'c, [u8]>>, Misfit> {
-        let value = Value::read(cell, self.binding.table.columns[column].kind);
-        Ok(Some(match value.fit(self.binding.columns[column].column.kind)? {
-            Value::Null => return Ok(None),
-            Value::Integer(value) => itoa::Buffer::new().format(value).as_bytes().to_vec().into(),
-            Value::Float(value) => float_numeral(value).into_bytes().into(),
-            Value::Decimal(text) => text.into_owned().into_bytes().into(),
-            Value::Text(text) if !self.is_bytes(column) && text.contains(&0) => {
-                return Err(Misfit("holds a NUL character"));
-            }
-            Value::Text(text) => text,
-            Value::Bytes(bytes) => bytes.into(),
-        }))
+    /// The start of a query for the columns `wanted`.
+    pub fn select_where(&self, wanted: &[usize], by: &[usize]) -> String {
+        let [wanted, by] = [wanted, by].map(|columns| join(columns, ", ", |&column| self.name(column)));
+        format!("SELECT {wanted} FROM {} WHERE ({by})", self.relation.only())
     }
 
     fn name(&self, column: usize) -> String {
@@ -233,9 +247,9 @@ impl Builder<'_> {
             let (stored, given) = self.whole_rows(Image::Old);
             format!(
                 "DELETE FROM {name} t USING (\
-                   SELECT t.tableoid AS part, t.ctid AS place, copies, row_number() OVER (PARTITION BY image) AS nth \
-                   FROM {name} t JOIN (SELECT {given} AS image, count(*) AS copies FROM {} GROUP BY 1) gone ON {stored} = image\
-                 ) found WHERE nth <= copies AND t.tableoid = part AND t.ctid = place",
+                   SELECT t.tableoid AS part, t.ctid AS place, gone.copies, row_number() OVER (PARTITION BY gone.image) AS nth \
+                   FROM {name} t JOIN (SELECT {given} AS image, count(*) AS copies FROM {} GROUP BY 1) gone ON {stored} = gone.image\
+                 ) found WHERE found.nth <= found.copies AND t.tableoid = found.part AND t.ctid = found.place",
                 self.arrays()
             )
         };

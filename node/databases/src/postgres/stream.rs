@@ -5,13 +5,14 @@
 //! transaction would start over for ever.
 
 use super::Lsn;
-use super::connection::{Connection, Purpose, shrink};
+use super::connection::{Connection, Purpose};
 use super::error::PgResult;
 use super::log::Reading;
 use super::pgoutput::Fields;
 use super::setup::Setup;
-use super::wire::{POLL, READ_BYTES, Wire};
 use crate::Cancel;
+use crate::net::shrink;
+use crate::net::{POLL, READ_BYTES, Wire};
 use bytes::{Buf, BufMut, BytesMut};
 use parking_lot::Mutex;
 use postgres_protocol::message::backend::{Header, Message};

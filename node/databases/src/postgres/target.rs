@@ -1,26 +1,29 @@
 //! PostgreSQL as a target.
 
 use super::catalog::{self, Relation};
-use super::connection::{Connection, Purpose};
+use super::connection::{Connection, Parameter, Purpose};
 use super::create::{self, schema_for};
-use super::endpoint::Endpoint;
-use super::error::PgResult;
+use super::error::{PgError, PgResult};
 use super::setup::{CREATE_SCHEMA, Setup};
-use super::statements::{BoundTable, Writing};
+use super::statements::{BoundTable, Writing, encode};
 use super::types::Types;
 use super::version_triggers::PEER_SETTING;
 use super::write::{Pipeline, Prepared, emptying};
 use super::{ENGINE, OWN_SCHEMA, PEER_MARK, capture_name, qualified};
 use crate::binding::{Binding, TargetColumn, find_name};
 use crate::ledger::{self, LedgerSql, TextRow};
-use crate::sql::quote;
-use crate::{Cancel, Findings, Presence, Target, TargetScope, WriteFault};
+use crate::net::Endpoint;
+use crate::planning::is_copied;
+use crate::sql::{join, quote};
+use crate::target::{spread, unbound_slot};
+use crate::{Cancel, Findings, Presence, Rehearsal, Target, TargetScope, WriteFault};
 use postgres_protocol::escape::escape_literal;
+use postgres_protocol::message::frontend;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::fold::{Folding, Slot, Step};
-use trailgate_protocol::row::RowBuf;
+use trailgate_protocol::row::{Cell, Row, RowBuf};
 use trailgate_protocol::schema::{Definition, Need, Table, TableName};
 
 /// The lock timeout is well below `deadlock_timeout`, so that Trailgate leaves a deadlock before it is found.
@@ -197,7 +200,7 @@ impl Target for PostgresTarget {
                 let remedy = format!("run GRANT CREATE ON SCHEMA {} TO {}", quote(schema_for(name)), self.role());
                 return lacks("the role may not create a missing table on the target", remedy);
             }
-            return create::recipe(definition).map(Presence::Missing);
+            return create::recipe(definition, &self.scope).map(Presence::Missing);
         };
         if !relation.is_writable {
             let remedy = format!("run GRANT ALL ON {} TO {}", qualified(&relation.schema, &relation.name), self.role());
@@ -207,6 +210,24 @@ impl Target for PostgresTarget {
         let has_rows = format!("SELECT EXISTS (SELECT FROM {}{})", relation.only(), self.own_rows(&relation));
         let has_rows = self.connection.is_true(&has_rows, &[])?;
         Ok(Presence::Present { has_rows })
+    }
+
+    fn rehearse(&mut self, definition: &Definition) -> Result<Option<Rehearsal>, Fault> {
+        let mut columns = Vec::new();
+        match self.find(&definition.table.name)? {
+            Some((_, found)) => columns = found,
+            None if is_copied(definition, ENGINE, &self.scope) => return Ok(None),
+            None => {
+                for planned in create::columns(definition, &self.scope)? {
+                    let type_info = self.types.named(&mut self.connection, &planned.native_type)?;
+                    let column = type_info.column(&planned.source.name);
+                    let engine = Writing { type_info, is_always_identity: false };
+                    columns.push(TargetColumn { column, generated: false, required: planned.not_null, engine });
+                }
+            }
+        }
+        let binding = Binding::new(&definition.table, ENGINE, &columns, &self.scope)?;
+        Ok(Some(Box::new(move |column, cell| encode(&binding, column, cell).map(drop))))
     }
 
     fn missing(&mut self, needs: &[Need]) -> Result<Vec<String>, Fault> {
@@ -297,6 +318,41 @@ impl Target for PostgresTarget {
 
     fn write(&mut self, steps: &[Step<'_>]) -> Result<(), WriteFault> {
         Pipeline::new(&mut self.connection, &self.tables, &mut self.prepared).write(steps)
+    }
+
+    fn matching(
+        &mut self,
+        table: Slot,
+        by: &[usize],
+        rows: &[Row<'_>],
+        wanted: &[usize],
+        limit: usize,
+    ) -> Result<Vec<RowBuf<'static>>, Fault> {
+        let (table, mut parameters) = (self.tables.get(table.0).ok_or_else(unbound_slot)?, Vec::new());
+        for (row, &column) in rows.iter().flat_map(|row| by.iter().map(move |column| (row, column))) {
+            let value = table.encode(column, row.cells().nth(column).unwrap_or(Cell::Absent))?;
+            parameters.push(Parameter { is_binary: table.is_bytes(column), value });
+        }
+        let parameter = |row: usize, nth: usize| {
+            format!("${}::{}", row * by.len() + nth + 1, table.binding.columns[by[nth]].engine.type_info.base)
+        };
+        let list = join(0..rows.len(), ", ", |row| format!("({})", join(0..by.len(), ", ", |nth| parameter(row, nth))));
+        let sql = format!("{} IN (VALUES {list}) LIMIT {limit}", table.select_where(wanted, by));
+        frontend::parse("", &sql, None, &mut self.connection.output).map_err(PgError::from)?;
+        self.connection.queue("", &parameters)?;
+        frontend::sync(&mut self.connection.output);
+        let read = |row: TextRow| {
+            let decode = |(text, &column): (Option<String>, &usize)| match table.is_bytes(column) {
+                true => text.and_then(|text| hex::decode(text.trim_start_matches("\\x")).ok()),
+                false => text.map(String::into_bytes),
+            };
+            let values: Vec<Option<Vec<u8>>> = row.into_iter().zip(wanted).map(decode).collect();
+            let cells = values.iter().zip(wanted).map(|(value, &column)| {
+                value.as_deref().map_or(Cell::Null, if table.is_bytes(column) { Cell::Bytes } else { Cell::Text })
+            });
+            spread(table.binding.columns.len(), wanted, cells)
+        };
+        Ok(self.connection.collect()?.0.into_iter().map(read).collect())
     }
 
     fn merge(&mut self, table: Slot, rows: &[RowBuf<'_>]) -> Result<(), Fault> {

@@ -2,9 +2,9 @@
 
 use super::capture_name;
 use super::connection::{Connection, Purpose};
-use super::endpoint::Endpoint;
 use super::error::PgResult;
 use super::setup::Setup;
+use crate::net::Endpoint;
 use crate::{Cancel, SourceScope};
 use std::sync::Arc;
 

@@ -1,7 +1,6 @@
 //! Damaged input to each of this engine's decoders.
 
 use super::connection::{Connection, Purpose};
-use super::endpoint::Endpoint;
 use super::pgoutput::{Decoder, Fields};
 use super::setup::Setup;
 use super::{Lsn, copy};
@@ -44,7 +43,7 @@ proptest! {
     #[test]
     fn no_url_gets_its_password_shown(noise in prop::collection::vec(prop::sample::select(&["@", "/", "?", "%", ":", "[", "é", "=", "&", "1"][..]), 0..5)) {
         let url = format!("//user:{}hunter2@host:5432/db", noise.concat());
-        let shown = Endpoint::parse(&url, "/".as_ref()).map_or_else(|fault| fault.to_string(), |endpoint| endpoint.to_string());
+        let shown = super::endpoint::parse(&url, "/".as_ref()).map_or_else(|fault| fault.to_string(), |endpoint| endpoint.to_string());
         prop_assert!(!shown.contains("hunter2"), "{url} gave {shown}");
     }
 }
@@ -57,7 +56,7 @@ fn text_field(text: &str) -> Vec<u8> {
 #[test]
 fn damaged_pgoutput_never_panics_and_never_makes_an_unreadable_batch() {
     let server = std::env::var("TRAILGATE_TEST_POSTGRES_URL").expect("run the tests with `cargo xtask test`");
-    let endpoint = Arc::new(Endpoint::parse(server.trim_start_matches("postgres:"), "/".as_ref()).unwrap());
+    let endpoint = Arc::new(super::endpoint::parse(server.trim_start_matches("postgres:"), "/".as_ref()).unwrap());
     let mut connection = Connection::open(&endpoint, Purpose::Queries, &Cancel::default()).unwrap();
     let scope = SourceScope { wants: Arc::new(|_| true), ..SourceScope::of_no_tables("c", "d") };
     connection.run("CREATE SCHEMA IF NOT EXISTS trailgate; CREATE TABLE IF NOT EXISTS trailgate.partitions (capture text, leaf oid, root oid, left_at pg_lsn)").unwrap();

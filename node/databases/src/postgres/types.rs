@@ -2,6 +2,8 @@
 
 use super::connection::Connection;
 use super::error::PgResult;
+use fallible_iterator::FallibleIterator;
+use postgres_protocol::message::{backend::Message, frontend};
 use serde::Deserialize;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -82,6 +84,19 @@ impl Types {
         self.0.insert((oid, modifier), found.clone());
         Ok(found)
     }
+
+    /// The type that `native` names.
+    pub fn named(&mut self, connection: &mut Connection, native: &str) -> PgResult<Arc<TypeInfo>> {
+        frontend::query(&format!("SELECT NULL::{native}"), &mut connection.output)?;
+        let mut found = (0, -1);
+        connection.drain(|message| {
+            if let Message::RowDescription(row) = message {
+                found = row.fields().next()?.map_or(found, |field| (field.type_oid(), field.type_modifier()));
+            }
+            Ok(())
+        })?;
+        self.get(connection, found.0, found.1)
+    }
 }
 
 /// The closest type that loses nothing of another engine's column.
@@ -98,13 +113,14 @@ pub(super) fn type_for(kind: Kind) -> String {
         Kind::Float { .. } => "double precision".into(),
         Kind::Decimal { limit: Some((precision, scale)) } => format!("numeric({precision},{scale})"),
         Kind::Decimal { limit: None } => "numeric".into(),
-        Kind::Text { max_chars: Some(length) } => format!("varchar({length})"),
-        Kind::Text { max_chars: None } | Kind::Opaque | Kind::Any => "text".into(),
+        Kind::Text { max_chars: Some(length @ 1..=10_485_760) } => format!("varchar({length})"),
+        Kind::Text { .. } | Kind::Opaque | Kind::Any => "text".into(),
         Kind::Bytes => "bytea".into(),
         Kind::Date => "date".into(),
         Kind::Time { .. } => "time".into(),
         Kind::Timestamp { .. } => "timestamp".into(),
         Kind::Instant { .. } => "timestamptz".into(),
+        Kind::Duration { .. } => "interval".into(),
         Kind::Uuid => "uuid".into(),
         // jsonb would reorder keys and drop repeated ones.
         Kind::Json => "json".into(),

@@ -165,7 +165,7 @@ impl Relation {
 
     pub fn table(&self) -> Table {
         let columns = self.columns.iter().map(|attribute| attribute.column.clone()).collect();
-        Table { name: table_name(&self.name), engine: ENGINE.into(), columns, key: self.key() }
+        Table { name: table_name(&self.name), engine: ENGINE.into(), columns, key: self.key(), cascades: Vec::new() }
     }
 
     pub fn definition(&self, file: &File) -> SqliteResult<Definition> {
@@ -188,7 +188,12 @@ impl Relation {
             let terms = self.indexes.iter().filter(|index| index.is_unique).flat_map(|index| &index.terms);
             let mut collations =
                 terms.filter(|(at, _)| *at == Some(column)).map(|(_, collation)| collation.to_uppercase());
-            Traits { equality: collations.find(|collation| collation != "BINARY") }
+            let Attribute { default, is_rowid, .. } = &self.columns[column];
+            Traits {
+                equality: collations.find(|collation| collation != "BINARY"),
+                preset: default.as_deref().and_then(crate::planning::read_preset),
+                is_counter: *is_rowid,
+            }
         };
         Ok(Definition {
             traits: (0..self.columns.len()).map(traits).collect(),

@@ -2,25 +2,41 @@
 
 use super::ENGINE;
 use super::types::type_for;
-use crate::sql::{column_clauses, column_names, quote};
+use crate::TargetScope;
+use crate::planning::{Planned, check_distinct_names, is_copied, plan};
+use crate::sql::{column_names, flat_name, join, literal, quote};
 use trailgate_protocol::fault::Fault;
-use trailgate_protocol::schema::{Definition, Recipe, TableName};
-
-/// A file has one schema, so any other becomes part of the name.
-fn in_file(table: &TableName, name: &str) -> String {
-    if table.in_default_schema { name.into() } else { format!("{}_{name}", table.schema) }
-}
+use trailgate_protocol::schema::{Definition, Preset, Recipe, TableName};
 
 pub(super) fn name_for(table: &TableName) -> String {
-    in_file(table, &table.name)
+    flat_name(table, &table.name)
 }
 
-pub(super) fn recipe(definition: &Definition) -> Result<Recipe, Fault> {
+pub(super) fn columns<'d>(definition: &'d Definition, scope: &TargetScope) -> Result<Vec<Planned<'d>>, Fault> {
+    check_distinct_names(definition)?;
+    plan(definition, ENGINE, scope, |column| type_for(definition.table.columns[column].kind))
+}
+
+fn clause(column: Planned<'_>) -> String {
+    let default = match column.preset {
+        Some(Preset::Value(text)) => format!(" DEFAULT {}", literal(&text)),
+        Some(Preset::Now) => " DEFAULT CURRENT_TIMESTAMP".into(),
+        None => String::new(),
+    };
+    format!(
+        "{} {}{default}{}",
+        quote(&column.source.name),
+        column.native_type,
+        if column.not_null { " NOT NULL" } else { "" }
+    )
+}
+
+pub(super) fn recipe(definition: &Definition, scope: &TargetScope) -> Result<Recipe, Fault> {
     let table = &definition.table;
-    if table.engine == ENGINE && !definition.recipe.before_rows.is_empty() {
+    if is_copied(definition, ENGINE, scope) {
         return Ok(definition.recipe.clone());
     }
-    let (name, mut clauses) = (quote(&name_for(&table.name)), column_clauses(definition, ENGINE, type_for)?);
+    let (name, mut clauses) = (quote(&name_for(&table.name)), join(columns(definition, scope)?, ", ", clause));
     if !definition.primary_key.is_empty() {
         clauses += &format!(", PRIMARY KEY ({})", column_names(definition, &definition.primary_key));
     }
@@ -32,7 +48,7 @@ pub(super) fn recipe(definition: &Definition) -> Result<Recipe, Fault> {
         } else {
             index.name.clone()
         };
-        let (unique, label) = (if index.unique { "UNIQUE " } else { "" }, quote(&in_file(&table.name, &label)));
+        let (unique, label) = (if index.unique { "UNIQUE " } else { "" }, quote(&flat_name(&table.name, &label)));
         format!("CREATE {unique}INDEX {label} ON {name} ({columns})")
     });
     Ok(Recipe {

@@ -23,24 +23,22 @@ impl SqliteSnapshot {
         file.run("BEGIN")?;
         Ok(Self { position: position(Setup::new(&file, scope).span()?.1), file: Mutex::new(file) })
     }
+}
 
-    fn copy(&self, table: &Table, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> SqliteResult<()> {
-        let file = &self.file.lock();
-        if catalog::find(file, &table.name.name)?.is_none_or(|found| found.table() != *table) {
-            return Err(changed_during_load(table).into());
-        }
-        let columns = join(&table.columns, ", ", |column| quote(&column.name));
-        let mut select = file.sql.prepare(&format!("SELECT {columns} FROM {}", quote(&table.name.name)))?;
-        let (mut rows, mut chunks) = (select.query([])?, ChunkWriter::default());
-        while let Some(row) = rows.next()? {
-            let put_cells = |out: &mut Vec<u8>| -> SqliteResult<()> {
-                Ok((0..table.columns.len())
-                    .try_for_each(|column| row.get_ref(column).map(|value| cell(value).put(out)))?)
-            };
-            chunks.push(put_cells)?.map_or(Ok(()), &mut *emit)?;
-        }
-        Ok(chunks.flush()?.map_or(Ok(()), emit)?)
+pub(super) fn copy(file: &File, table: &Table, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> SqliteResult<()> {
+    if catalog::find(file, &table.name.name)?.is_none_or(|found| found.table() != *table) {
+        return Err(changed_during_load(table).into());
     }
+    let columns = join(&table.columns, ", ", |column| quote(&column.name));
+    let mut select = file.sql.prepare(&format!("SELECT {columns} FROM {}", quote(&table.name.name)))?;
+    let (mut rows, mut chunks) = (select.query([])?, ChunkWriter::default());
+    while let Some(row) = rows.next()? {
+        let put_cells = |out: &mut Vec<u8>| -> SqliteResult<()> {
+            Ok((0..table.columns.len()).try_for_each(|column| row.get_ref(column).map(|value| cell(value).put(out)))?)
+        };
+        chunks.push(put_cells)?.map_or(Ok(()), &mut *emit)?;
+    }
+    Ok(chunks.flush()?.map_or(Ok(()), emit)?)
 }
 
 impl Snapshot for SqliteSnapshot {
@@ -49,6 +47,6 @@ impl Snapshot for SqliteSnapshot {
     }
 
     fn read(&self, table: &Table, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> Result<(), Fault> {
-        self.copy(table, emit).map_err(|error| error.0.table(&table.name))
+        copy(&self.file.lock(), table, emit).map_err(|error| error.0.table(&table.name))
     }
 }

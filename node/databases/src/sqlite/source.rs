@@ -84,6 +84,14 @@ impl Source for SqliteSource {
         Ok(Arc::new(SqliteSnapshot::take(File::open(&self.file.path)?, &self.scope)?))
     }
 
+    fn preview(
+        &mut self,
+        table: &trailgate_protocol::schema::Table,
+        emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        Ok(super::snapshot::copy(&self.file, table, emit)?)
+    }
+
     fn read_log(&mut self, cutter: &mut Cutter, sink: &mut dyn LogSink) -> Result<(), Fault> {
         Ok(log::read(&self.setup(), &self.cancel, cutter, sink)?)
     }

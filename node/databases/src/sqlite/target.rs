@@ -4,11 +4,16 @@ use super::catalog::{self, Relation};
 use super::connection::{File, SqliteError, SqliteResult, identity};
 use super::create::{self, name_for};
 use super::setup::Setup;
+use super::types::{cell, classify, sql_value};
 use super::write::{BoundTable, Writing};
 use super::{ENGINE, OWN_PREFIX, capture_prefix, cluster_prefix};
+use crate::Rehearsal;
 use crate::binding::{Binding, TargetColumn};
 use crate::ledger::{self, LedgerSql, TextRow};
+use crate::planning::{Planned, is_copied};
+use crate::sql::join;
 use crate::sql::quote;
+use crate::target::spread;
 use crate::target::{table_is_gone, unbound_slot};
 use crate::{Findings, Presence, Target, TargetScope, WriteFault};
 use rusqlite::config::DbConfig;
@@ -17,7 +22,8 @@ use std::path::{Path, PathBuf};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::fold::{Folding, SetAction, Slot, Step};
 use trailgate_protocol::row::RowBuf;
-use trailgate_protocol::schema::{Definition, Need, Table, TableName};
+use trailgate_protocol::row::{Cell, Row};
+use trailgate_protocol::schema::{Column, Definition, Need, Table, TableName};
 
 const CACHE_KILOBYTES: u32 = 8000;
 
@@ -127,7 +133,9 @@ impl LedgerSql for SqliteTarget {
     }
 
     fn select(&mut self, sql: &str, parameters: &[&str]) -> Result<Vec<TextRow>, Fault> {
-        let read = |row: &rusqlite::Row<'_>| (0..row.as_ref().column_count()).map(|at| row.get(at)).collect();
+        let read = |row: &rusqlite::Row<'_>| {
+            (0..row.as_ref().column_count()).map(|at| Ok(cell(row.get_ref(at)?).to_text())).collect()
+        };
         Ok(self.file()?.rows(sql, params_from_iter(parameters), read)?)
     }
 
@@ -177,12 +185,27 @@ impl Target for SqliteTarget {
 
     fn inspect(&mut self, definition: &Definition) -> Result<Presence, Fault> {
         let Some((relation, columns)) = self.find(&definition.table.name)? else {
-            return create::recipe(definition).map(Presence::Missing);
+            return create::recipe(definition, &self.scope).map(Presence::Missing);
         };
         Binding::check(definition, ENGINE, &columns, &self.scope)?;
         let has_rows =
             self.file()?.value(&format!("SELECT EXISTS (SELECT 1 FROM {})", self.own_rows(&relation)), [])?;
         Ok(Presence::Present { has_rows })
+    }
+
+    fn rehearse(&mut self, definition: &Definition) -> Result<Option<Rehearsal>, Fault> {
+        let column = |Planned { source, native_type, not_null, .. }: Planned<'_>| {
+            let (kind, affinity) = classify(&native_type, false);
+            let column = Column { name: source.name.clone(), kind, native_type };
+            TargetColumn { column, generated: false, required: not_null, engine: Writing { affinity, is_rowid: false } }
+        };
+        let columns = match self.find(&definition.table.name)? {
+            Some((_, columns)) => columns,
+            None if is_copied(definition, ENGINE, &self.scope) => return Ok(None),
+            None => create::columns(definition, &self.scope)?.into_iter().map(column).collect(),
+        };
+        let binding = Binding::new(&definition.table, ENGINE, &columns, &self.scope)?;
+        Ok(Some(Box::new(move |column, cell| super::write::stored(&binding, column, cell).map(drop))))
     }
 
     fn missing(&mut self, needs: &[Need]) -> Result<Vec<String>, Fault> {
@@ -267,6 +290,32 @@ impl Target for SqliteTarget {
             .iter()
             .enumerate()
             .try_for_each(|(step, work)| self.write_step(work).map_err(|fault| WriteFault { step, fault }))
+    }
+
+    fn matching(
+        &mut self,
+        table: Slot,
+        by: &[usize],
+        rows: &[Row<'_>],
+        wanted: &[usize],
+        limit: usize,
+    ) -> Result<Vec<RowBuf<'static>>, Fault> {
+        let (table, mut values) = (self.table(table)?, Vec::new());
+        for (row, &column) in rows.iter().flat_map(|row| by.iter().map(move |column| (row, column))) {
+            values.push(table.stored(column, row.cells().nth(column).unwrap_or(Cell::Absent))?);
+        }
+        let [columns, key] = [wanted, by].map(|columns| join(columns, ", ", |&column| table.column(column)));
+        let list = join(rows, ", ", |_| format!("({})", join(by, ", ", |_| "?".into())));
+        let sql = format!(
+            "SELECT {columns} FROM {} WHERE ({key}) IN (SELECT * FROM (VALUES {list})) LIMIT {limit}",
+            table.name()
+        );
+        let parameters = params_from_iter(values.iter().map(sql_value));
+        Ok(self.file()?.rows(&sql, parameters, |row| {
+            let cells: Vec<Cell<'_>> =
+                (0..wanted.len()).map(|at| row.get_ref(at).map(cell)).collect::<Result<_, _>>()?;
+            Ok(spread(table.binding.columns.len(), wanted, cells))
+        })?)
     }
 
     fn merge(&mut self, table: Slot, rows: &[RowBuf<'_>]) -> Result<(), Fault> {

@@ -56,9 +56,13 @@ pub(super) fn type_for(kind: Kind) -> String {
         Kind::Timestamp { .. } => "DATETIME".into(),
         Kind::Instant { .. } => "TIMESTAMPTZ".into(),
         Kind::Any => String::new(),
-        Kind::Integer { .. } | Kind::Decimal { .. } | Kind::Text { .. } | Kind::Uuid | Kind::Json | Kind::Opaque => {
-            "TEXT".into()
-        }
+        Kind::Integer { .. }
+        | Kind::Decimal { .. }
+        | Kind::Text { .. }
+        | Kind::Uuid
+        | Kind::Json
+        | Kind::Opaque
+        | Kind::Duration { .. } => "TEXT".into(),
     }
 }
 

@@ -37,6 +37,19 @@ pub(super) struct TableWriter<'a> {
     new: Vec<Cell<'a>>,
 }
 
+#[inline]
+pub(super) fn stored<'c>(binding: &Binding<Writing>, index: usize, cell: Cell<'c>) -> Result<Value<'c>, Fault> {
+    let target = &binding.columns[index].engine;
+    match cell {
+        Cell::Absent => Err(binding.absent(index)),
+        _ if binding.same_type[index] && !(target.is_rowid && cell == Cell::Null) => Ok(Value::read(cell, Kind::Any)),
+        _ => binding.fit(index, cell, |value| match value {
+            Value::Null if target.is_rowid => Err(Misfit("would be replaced by a new number")),
+            value => store(value, target.affinity),
+        }),
+    }
+}
+
 impl BoundTable {
     pub fn new(binding: Binding<Writing>, relation: Relation) -> Self {
         Self { identifying: binding.identifying(), binding, relation }
@@ -56,14 +69,7 @@ impl BoundTable {
 
     #[inline]
     pub fn stored<'c>(&self, index: usize, cell: Cell<'c>) -> Result<Value<'c>, Fault> {
-        let target = &self.binding.columns[index].engine;
-        match cell {
-            Cell::Absent => return Err(self.binding.absent(index)),
-            Cell::Null if target.is_rowid => Err(Misfit("would be replaced by a new number")),
-            _ if self.binding.same_type[index] => Ok(Value::read(cell, Kind::Any)),
-            _ => store(Value::read(cell, self.binding.table.columns[index].kind), target.affinity),
-        }
-        .map_err(|why| self.binding.misfit(index, cell, why))
+        stored(&self.binding, index, cell)
     }
 
     /// The identifying values are parameters `first`, `first + 1`, and so on.

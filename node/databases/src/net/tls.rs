@@ -1,6 +1,6 @@
-//! TLS as libpq means it, which is looser about certificates than the web is.
+//! TLS as the servers' own clients mean it, which is looser about certificates than the web is.
 
-use super::endpoint::{Endpoint, Roots, SslMode};
+use super::{Endpoint, Roots, SslMode};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::WebPkiSupportedAlgorithms;
 use rustls::pki_types::pem::PemObject;
@@ -13,11 +13,11 @@ use trailgate_protocol::fault::Fault;
 use x509_parser::oid_registry as oids;
 use x509_parser::prelude::{GeneralName, X509Certificate, X509Version};
 
-pub(super) fn client(endpoint: &Endpoint) -> Result<ClientConnection, Fault> {
+pub(crate) fn client(endpoint: &Endpoint) -> Result<ClientConnection, Fault> {
     let unusable = |error: &dyn ToString| {
-        Fault::definite("TLS to PostgreSQL cannot be set up")
+        Fault::definite("TLS to the database cannot be set up")
             .cause(error.to_string())
-            .remedy("check sslrootcert, sslcert and sslkey")
+            .remedy("check the certificate and key files that the URL names")
     };
     let in_file = |path: &Path, error: &dyn ToString| unusable(&format!("{}: {}", path.display(), error.to_string()));
     let certificates = |path: &Path| {
@@ -48,7 +48,7 @@ pub(super) fn client(endpoint: &Endpoint) -> Result<ClientConnection, Fault> {
 }
 
 /// The `tls-server-end-point` hash, with which SCRAM proves that nobody stands in between.
-pub(super) fn end_point_hash(session: &ClientConnection) -> Option<Vec<u8>> {
+pub(crate) fn end_point_hash(session: &ClientConnection) -> Option<Vec<u8>> {
     let certificate = session.peer_certificates()?.first()?;
     let signed_with = parse(certificate).ok()?.signature_algorithm.algorithm;
     let hashes = [
