@@ -59,7 +59,9 @@ impl Batch {
         let record_bytes = records.len();
         header.tables = tables.iter().map(|(_, table)| table.name.clone()).collect();
         header.record_bytes = u32::try_from(record_bytes).unwrap_or(u32::MAX);
-        records.extend(encoding::encode(&tables)?);
+        let described: Vec<_> =
+            tables.iter().map(|(id, table)| (id, &table.name, &table.engine, &table.columns, &table.key)).collect();
+        records.extend(encoding::encode(&described)?);
         let payload = compressor.compress(records);
         records.truncate(record_bytes);
         let (head, payload) = (encoding::encode(&header)?, payload?);
@@ -85,10 +87,11 @@ impl Batch {
     pub fn unpack(&self, decompressor: &mut Decompressor) -> Result<Contents, FormatError> {
         let mut records = decompressor.decompress(&self.payload)?;
         let record_bytes = self.header.record_bytes as usize;
-        let described: Vec<(TableId, Table)> =
+        let described: Vec<(TableId, _, _, _, _)> =
             encoding::decode(records.get(record_bytes..).ok_or(FormatError::Truncated)?)?;
         records.truncate(record_bytes);
-        let (stored_ids, tables): (Vec<_>, Vec<Table>) = described.into_iter().unzip();
+        let table = |(id, name, engine, columns, key)| (id, Table { name, engine, columns, key, cascades: Vec::new() });
+        let (stored_ids, tables): (Vec<_>, Vec<Table>) = described.into_iter().map(table).unzip();
         if tables.iter().any(|table| table.key.iter().any(|&column| column >= table.columns.len())) {
             return Err(FormatError::malformed("a key names a column that its table lacks"));
         }

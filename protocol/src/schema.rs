@@ -90,6 +90,7 @@ pub struct Table {
     /// Indexes into `columns`, ascending. Empty when rows are told apart only by all of their values.
     pub key: Vec<usize>,
     /// The foreign keys by which the source changes this table's rows without logging it. Batches leave them out.
+    #[serde(default)]
     pub cascades: Vec<Cascade>,
 }
 
@@ -98,6 +99,8 @@ pub struct Cascade {
     pub parent: TableName,
     /// Each of the child's columns, and the parent's that it refers to.
     pub columns: Vec<(String, String)>,
+    /// The child's columns whose text may equal the parent's though spelt otherwise, and whether in any letter case.
+    pub loose: Vec<(String, bool)>,
     pub on_delete: Option<Reaction>,
     pub on_update: Option<Reaction>,
 }

@@ -203,7 +203,7 @@ impl<'a> Value<'a> {
             _ => (true, 0),
         };
         if moment.is_impossible {
-            Err(Misfit("is not a real date or time"))
+            Err(Misfit("has a month, a day or an hour that is out of range"))
         } else if moment.has_date != wants_date {
             Err(Misfit(if wants_date { "has no date" } else { "has a date" }))
         } else if kind == Kind::Date && moment.has_time {

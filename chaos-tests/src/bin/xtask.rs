@@ -22,7 +22,7 @@ enum Task {
     Chaos(chaos::Options),
     /// Put a huge transaction, a huge backlog and a huge value through, and check memory and disk
     Limits,
-    /// Drain a pgbench backlog, beside PostgreSQL's own logical replication
+    /// Drain backlogs, beside the databases' own replication
     Bench(bench::Options),
 }
 

@@ -98,8 +98,8 @@ impl MysqlServer {
              --performance-schema=OFF --max-connections=400 --default-time-zone=+05:45"
         );
         // Each commit still reaches the system's cache, so killing the server loses none.
-        let unsynced = ["--sync-binlog=0", "--innodb-flush-log-at-trx-commit=2"];
-        let more = [own, &sizes(engine), &unsynced, extra_args].concat();
+        let syncing = ["--sync-binlog=1", "--innodb-flush-log-at-trx-commit=2"];
+        let more = [own, &sizes(engine), &syncing, extra_args].concat();
         let arguments = arguments.split(' ').chain(more).map(String::from).collect();
         let mut server = Self { reach: Mysql { engine, port }, arguments, process: None, folder };
         server.resume().map(|()| server)

@@ -164,7 +164,7 @@ fn a_user_needs_only_the_documented_grants(engine: Engine) -> Result<()> {
     cluster.command(&["check"])?.expect(2, &["GRANT ", &reader, &writer])?;
 
     source.run(&format!("GRANT SELECT, REFERENCES, CREATE, INSERT, UPDATE, DELETE, DROP ON * TO {reader}"))?;
-    target.run(&format!("GRANT SELECT, INSERT, UPDATE, DELETE, CREATE, DROP, TRIGGER ON * TO {writer}"))?;
+    target.run(&format!("GRANT SELECT, INSERT, UPDATE, DELETE, CREATE, DROP, REFERENCES, TRIGGER ON * TO {writer}"))?;
     cluster.command(&["check"])?.expect(2, &["GRANT ", "REPLICATION SLAVE"])?;
     source.run(&format!("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {reader}"))?;
     cluster.run(&["check"])?;
@@ -373,4 +373,81 @@ fn mysql_and_mariadb_peers_settle_conflicts_and_fall_silent() -> Result<()> {
 fn a_shared_table_may_not_hand_out_the_same_keys(engine: Engine) -> Result<()> {
     let mesh = new_peers(&[engine, Sqlite], "CREATE TABLE counted (id int AUTO_INCREMENT PRIMARY KEY)", "")?;
     mesh.command(&["check"])?.expect(2, &["counted", "auto_increment_increment"]).map(drop)
+}
+
+#[test]
+fn a_cascade_finds_children_that_spell_their_key_otherwise_or_stops() -> Result<()> {
+    let sql = "CREATE TABLE par (k varchar(9) PRIMARY KEY); INSERT INTO par VALUES ('ox'), ('elk'), ('ewe');
+               CREATE TABLE kid (id int PRIMARY KEY, k varchar(9), FOREIGN KEY (k) REFERENCES par (k) ON DELETE CASCADE ON UPDATE CASCADE);
+               INSERT INTO kid VALUES (1, 'OX'), (2, 'ox'), (3, 'Elk'), (4, 'ewe')";
+    for to in [Engine::Postgres, Engine::Sqlite, Engine::Mariadb] {
+        let cluster = crate::replicating(Engine::Mysql, to, sql)?;
+        cluster.source.run("DELETE FROM par WHERE k = 'ox'; UPDATE par SET k = 'moose' WHERE k = 'elk'")?;
+        cluster.converge()?;
+        assert_eq!(cluster.target.show("SELECT * FROM kid")?, "3|moose 4|ewe");
+        cluster.source.run("INSERT INTO kid VALUES (5, 'éwe'); DELETE FROM par WHERE k = 'ewe'")?;
+        cluster.stops(&["only the source's collation"])?;
+        cluster.run(&["resync", "main", "--yes"])?;
+        assert_eq!(cluster.converge()?, 2);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_column_that_a_cascade_would_leave_stale_is_refused() -> Result<()> {
+    let sql = "CREATE TABLE par (id int PRIMARY KEY);
+               CREATE TABLE kid (p int, v int AS (p * 10) VIRTUAL, FOREIGN KEY (p) REFERENCES par (id) ON UPDATE CASCADE)";
+    Cluster::new(&database(Engine::Mysql, sql)?, &Engine::Sqlite.create()?, "")?
+        .command(&["check"])?
+        .expect(2, &["generated column"])
+        .map(drop)
+}
+
+#[test]
+fn an_interrupted_merge_keeps_the_rows_of_a_child() -> Result<()> {
+    let sql = "CREATE TABLE par (id int PRIMARY KEY, v int); CREATE TABLE kid (id int PRIMARY KEY, p int, FOREIGN KEY (p) REFERENCES par (id) ON DELETE CASCADE);";
+    let source = database(
+        Engine::Mariadb,
+        &format!("{sql} INSERT INTO par VALUES (1, 1); INSERT INTO kid VALUES (1, 1), (2, 1)"),
+    )?;
+    let target = database(
+        Engine::Sqlite,
+        &format!(
+            "{sql} INSERT INTO par VALUES (9, 1); CREATE UNIQUE INDEX one ON par (v); INSERT INTO kid VALUES (99, 9)"
+        ),
+    )?;
+    let mut cluster = Cluster::new(&source, &target, "load = 'merge'")?;
+    cluster.start_both().and_then(|()| cluster.stops(&["unique"]))?;
+    target.run("DROP INDEX one")?;
+    cluster.run(&["start"]).and_then(|_| cluster.wait())?;
+    assert_eq!(target.show("SELECT id FROM kid")?, "1 2 99");
+    Ok(())
+}
+
+#[test]
+fn a_target_does_not_change_what_it_is_given() -> Result<()> {
+    let source = database(Engine::Mysql, "CREATE TABLE t (id int PRIMARY KEY, j json, x double)")?;
+    let target = database(Engine::Mysql, "CREATE TABLE t (id int PRIMARY KEY, j json, x double(10, 2))")?;
+    let cluster = Cluster::running(&source, &target, "")?;
+    source.run(
+        r#"INSERT INTO t VALUES (1, '"1.50"', 1.25), (2, '"550e8400-e29b"', 0.1), (3, '["\"", "1e3", 1e300]', NULL)"#,
+    )?;
+    cluster.wait()?;
+    let documents = "SELECT CAST(j AS CHAR) FROM t";
+    assert_eq!(target.show(documents)?, source.show(documents)?);
+
+    source.run("UPDATE t SET x = 1.23456")?;
+    cluster.stops(&["would be rounded"])?;
+    target.run("ALTER TABLE t MODIFY x double")?;
+    cluster.run(&["start"]).and_then(|_| cluster.wait())?;
+    target
+        .run("CREATE TRIGGER late BEFORE INSERT ON t FOR EACH ROW IF @trailgate IS NULL THEN SET NEW.x = 7; END IF")?;
+    source.run("INSERT INTO t VALUES (4, NULL, 1)").and_then(|()| cluster.wait())?;
+    assert_eq!(target.show("SELECT x FROM t WHERE id = 4")?, "1");
+    target.run("CREATE TRIGGER later BEFORE INSERT ON t FOR EACH ROW SET NEW.x = 8")?;
+    trailgate_chaos_tests::until("the trigger is noticed", || {
+        source.run("UPDATE t SET x = x + 1")?;
+        Ok(cluster.actor("applier")?["state"] == "stopped")
+    })?;
+    cluster.stops(&["later has no guard"])
 }

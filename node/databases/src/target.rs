@@ -1,8 +1,8 @@
 //! What an engine provides in order to be written to.
 
 use crate::binding::find_name;
-use crate::sql::{literal, quote};
-use crate::{ConflictLog, Findings, Ledger, Roster, SourceScope, Versions};
+use crate::sql::{join, literal, quote};
+use crate::{ConflictLog, Findings, Ledger, Roster, SourceScope, TextRow, Versions};
 use std::sync::Arc;
 use trailgate_protocol::column_rule::ColumnRule;
 use trailgate_protocol::fault::{Fault, Recovery};
@@ -123,6 +123,28 @@ pub trait Target: Ledger + Roster + ConflictLog + Versions + Send {
         wanted: &[usize],
         limit: usize,
     ) -> Result<Vec<RowBuf<'static>>, Fault>;
+    /// The table's name and its columns', for [`Self::query`].
+    fn quoted_names(&self, table: Slot) -> Result<(String, Vec<String>), Fault>;
+    fn query(&mut self, sql: &str) -> Result<Vec<TextRow>, Fault>;
+
+    /// Up to `limit` different values of the columns `shown`, from rows of `child` that refer to no row of `parent`.
+    /// `pairs` has each referring column and the one that it refers to.
+    fn strays(
+        &mut self,
+        [child, parent]: [Slot; 2],
+        pairs: &[(usize, usize)],
+        shown: &[usize],
+        limit: usize,
+    ) -> Result<Vec<TextRow>, Fault> {
+        let ((child, own), (parent, theirs)) = (self.quoted_names(child)?, self.quoted_names(parent)?);
+        self.query(&format!(
+            "SELECT DISTINCT {} FROM {child} c WHERE {} AND NOT EXISTS (SELECT 1 FROM {parent} p WHERE {}) LIMIT {limit}",
+            join(shown, ", ", |&column| format!("c.{}", own[column])),
+            join(pairs, " AND ", |&(column, _)| format!("c.{} IS NOT NULL", own[column])),
+            join(pairs, " AND ", |&(column, referred)| format!("p.{} = c.{}", theirs[referred], own[column]))
+        ))
+    }
+
     /// Updates the rows whose keys are there, and inserts the others.
     fn merge(&mut self, table: Slot, rows: &[RowBuf<'_>]) -> Result<(), Fault>;
 }

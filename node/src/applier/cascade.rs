@@ -5,7 +5,7 @@
 
 use super::tables::Tables;
 use trailgate_databases::Target;
-use trailgate_protocol::fault::Fault;
+use trailgate_protocol::fault::{Fault, Recovery};
 use trailgate_protocol::fold::{SetAction, Slot, Step};
 use trailgate_protocol::record::Change;
 use trailgate_protocol::row::{Cell, Row, RowBuf};
@@ -15,18 +15,28 @@ use trailgate_protocol::schema::{Cascade, Reaction, Table};
 pub(super) const STRIDE: usize = 500;
 /// No source cascades further. Rows that only the target has could.
 const MAX_DEPTH: usize = 32;
+const MAX_STRAYS: usize = 1000;
 
 #[derive(Clone)]
 pub(super) struct Link {
     child: usize,
     columns: Vec<usize>,
     parent_columns: Vec<usize>,
+    /// As [`Cascade::loose`].
+    loose: Vec<(usize, bool)>,
     on_delete: Option<Reaction>,
     on_update: Option<Reaction>,
 }
 
 fn cell<'r>(row: Row<'r>, column: usize) -> Cell<'r> {
     row.cells().nth(column).unwrap_or(Cell::Absent)
+}
+
+/// `None` where collations differ from each other: over accents and the like, and over trailing spaces.
+fn are_alike(a: &str, b: &str, ignores_case: bool) -> Option<bool> {
+    let is_same = |a: &str, b: &str| a == b || (ignores_case && a.eq_ignore_ascii_case(b));
+    let is_plain = [a, b].iter().all(|text| text.bytes().all(|byte| (b' '..=b'~').contains(&byte)));
+    if is_same(a, b) { Some(true) } else { (is_plain && !is_same(a.trim_end(), b.trim_end())).then_some(false) }
 }
 
 impl Link {
@@ -36,7 +46,12 @@ impl Link {
         let places =
             cascade.columns.iter().filter_map(|(own, theirs)| place(child_table, own).zip(place(parent, theirs)));
         let (columns, parent_columns) = places.unzip();
-        Self { child, columns, parent_columns, on_delete: cascade.on_delete, on_update: cascade.on_update }
+        let loose = cascade
+            .loose
+            .iter()
+            .filter_map(|(name, ignores_case)| Some((place(child_table, name)?, *ignores_case)))
+            .collect();
+        Self { child, columns, parent_columns, loose, on_delete: cascade.on_delete, on_update: cascade.on_update }
     }
 
     /// Whether `change`, to a parent with this `key`, may reach children.
@@ -138,10 +153,49 @@ impl Cascader<'_> {
             let blank = vec![Cell::Absent; self.tables.known[link.child].table.columns.len()];
             let probes: Vec<RowBuf<'_>> =
                 parents.iter().map(RowBuf::row).filter(is_left).map(|parent| link.refer(&blank, parent)).collect();
-            let probes: Vec<Row<'_>> = probes.iter().map(RowBuf::row).collect();
-            while !probes.is_empty() && self.react(&link, reaction, &probes, after, depth)? {}
+            while self.react(&link, reaction, &probes, after, depth)? {}
+            for probes in self.respelt(table, &link, &probes)?.chunks(STRIDE) {
+                while self.react(&link, reaction, probes, after, depth)? {}
+            }
         }
         Ok(())
+    }
+
+    /// The source's collation may let a child spell a key otherwise than its parent, where the target's does
+    /// not. Such children refer to nothing here. Returns `probes` as any of them spell it.
+    fn respelt(&mut self, parent: usize, link: &Link, probes: &[RowBuf<'_>]) -> Result<Vec<RowBuf<'static>>, Fault> {
+        if link.loose.is_empty() || probes.is_empty() {
+            return Ok(Vec::new());
+        }
+        let slots =
+            [self.tables.known[link.child].own_form(self.target)?, self.tables.known[parent].own_form(self.target)?];
+        let pairs: Vec<_> = link.columns.iter().copied().zip(link.parent_columns.iter().copied()).collect();
+        let shown: Vec<usize> = link.loose.iter().map(|(column, _)| *column).collect();
+        let (strays, mut respelt) = (self.target.strays(slots, &pairs, &shown, MAX_STRAYS)?, Vec::new());
+        let mut is_in_doubt = strays.len() == MAX_STRAYS;
+        for (stray, probe) in strays.iter().flat_map(|stray| probes.iter().map(move |probe| (stray, probe))) {
+            let (mut cells, mut verdicts) = (probe.row().cells().collect::<Vec<_>>(), Vec::new());
+            for (spelling, &(column, ignores_case)) in stray.iter().flatten().zip(&link.loose) {
+                let own = std::mem::replace(&mut cells[column], Cell::Text(spelling.as_bytes()))
+                    .to_text()
+                    .unwrap_or_default();
+                verdicts.push(are_alike(&own, spelling, ignores_case));
+            }
+            if !verdicts.contains(&Some(false)) {
+                is_in_doubt |= verdicts.contains(&None);
+                respelt.push(cells.into_iter().collect());
+            }
+        }
+        if is_in_doubt {
+            return Err(Fault::new(
+                Recovery::Resync,
+                "only the source's collation can tell which rows a cascade reached",
+            )
+            .table(&self.tables.known[link.child].table.name)
+            .cause("some of its rows do not spell their parent's key exactly")
+            .remedy("spell those keys on the source as their parents do"));
+        }
+        Ok(respelt)
     }
 
     /// Deals with some of the children. Returns whether there may be more.
@@ -149,13 +203,18 @@ impl Cascader<'_> {
         &mut self,
         link: &Link,
         reaction: Reaction,
-        probes: &[Row<'_>],
+        probes: &[RowBuf<'_>],
         after: Option<Row<'_>>,
         depth: usize,
     ) -> Result<bool, Fault> {
         let (table, wanted) =
             (self.tables.known[link.child].own_form(self.target)?, self.wanted(link.child, &link.columns));
-        let children = self.target.matching(table, &link.columns, probes, &wanted, STRIDE)?;
+        let probes: Vec<Row<'_>> = probes.iter().map(RowBuf::row).collect();
+        let children = if probes.is_empty() {
+            Vec::new()
+        } else {
+            self.target.matching(table, &link.columns, &probes, &wanted, STRIDE)?
+        };
         if children.is_empty() {
             return Ok(false);
         }

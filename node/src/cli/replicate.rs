@@ -20,7 +20,7 @@ const NODE: &str = "local";
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// postgres://USER:PASSWORD@HOST:PORT/DATABASE or sqlite:PATH
+    /// The database's URL, as the cluster file would have it
     source_url: String,
     /// The same; a SQLite file is created if it is missing
     target_url: String,

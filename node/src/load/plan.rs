@@ -86,6 +86,22 @@ pub(super) fn stale_children<'p>(tables: &[Definition], progress: &'p Progress) 
     stale
 }
 
+/// In this order an interrupted load leaves no stale child, unless cascades form a ring.
+pub(super) fn parents_first(mut jobs: Vec<Job>) -> Vec<Job> {
+    let mut ordered = Vec::new();
+    while !jobs.is_empty() {
+        let waiting: HashSet<TableName> = jobs.iter().map(|job| job.definition.table.name.clone()).collect();
+        let is_free = |Job { definition: Definition { table, .. }, .. }: &mut Job| {
+            table.cascades.iter().all(|cascade| cascade.parent == table.name || !waiting.contains(&cascade.parent))
+        };
+        ordered.extend(jobs.extract_if(.., is_free));
+        if jobs.len() == waiting.len() {
+            ordered.push(jobs.remove(0));
+        }
+    }
+    ordered
+}
+
 /// The target's progress, less the tables that the flow no longer takes. Those are forgotten for good:
 /// should the flow take them again, their changes in between would be missing.
 pub fn chosen_progress(target: &mut dyn Target, route: &Route) -> Result<Progress, Fault> {

@@ -1,6 +1,6 @@
 //! The target's side of a load.
 
-use super::plan::{Fill, Job, check_distinct, plan, stale_children};
+use super::plan::{Fill, Job, check_distinct, parents_first, plan, stale_children};
 use crate::manager::{TargetSite, Worker};
 use parking_lot::Mutex;
 use std::collections::HashSet;
@@ -10,7 +10,7 @@ use trailgate_databases::{Progress, Target};
 use trailgate_protocol::chunk::Chunk;
 use trailgate_protocol::custody::CustodyError;
 use trailgate_protocol::encoding::Decompressor;
-use trailgate_protocol::fault::Fault;
+use trailgate_protocol::fault::{Fault, Recovery};
 use trailgate_protocol::fold::{SetAction, Slot, Step};
 use trailgate_protocol::link::{Catalog, RouteRequest, SnapshotHandle, Start};
 use trailgate_protocol::peers::Spellings;
@@ -53,7 +53,16 @@ impl Loader<'_> {
         let offered: HashSet<_> = tables.iter().map(|definition| definition.table.name.clone()).collect();
         let _creating = site.creating.lock();
         let stale = stale_children(&tables, progress);
-        if !stale.is_empty() {
+        let is_resync = progress.tables.iter().any(|loaded| loaded.position.is_none());
+        if let Some(merged) = stale.first().filter(|_| route.load == LoadMode::Merge && !is_resync) {
+            let fault = Fault::new(
+                Recovery::Resync,
+                "a table was merged before a table that cascades into it, and has missed that one's changes",
+            );
+            return Err(fault
+                .table(&merged.name)
+                .remedy("save the rows that only the target has, since copying it again replaces them"));
+        } else if !stale.is_empty() {
             self.target.begin()?;
             stale.iter().try_for_each(|table| self.target.mark_for_reload(table))?;
             self.target.commit()?;
@@ -126,6 +135,8 @@ impl Loader<'_> {
             return Ok(());
         }
         jobs.sort_by_key(|job| std::cmp::Reverse(job.definition.estimated_rows));
+        let has_cascades = jobs.iter().any(|job| !job.definition.table.cascades.is_empty());
+        let (jobs, lanes) = if has_cascades { (parents_first(jobs), 1) } else { (jobs, lanes) };
         let (site, worker, started) = (self.site, self.worker, Instant::now());
         worker.status.update(|status| {
             (status.state, status.fault) = (State::Loading, None);

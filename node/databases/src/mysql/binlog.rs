@@ -16,6 +16,7 @@ use trailgate_protocol::fault::{Fault, Recovery};
 
 const HEADER_BYTES: usize = 19;
 const HELD_IN_MEMORY: usize = 8 << 20;
+const HELD_WHILE_PREPARED: u64 = 64 << 10;
 const MAX_EVENT_BYTES: u64 = 1 << 31;
 
 pub(super) mod event {
@@ -74,6 +75,14 @@ impl Spool {
     fn cut_to(&mut self, bytes: u64) -> MyResult<()> {
         self.bytes = bytes;
         self.file.seek(std::io::SeekFrom::Start(bytes)).map(drop).map_err(no_room)
+    }
+
+    /// For events that may have to wait long.
+    pub fn put_aside(mut self) -> MyResult<Self> {
+        if self.bytes > HELD_WHILE_PREPARED {
+            self.file.roll().map_err(no_room)?;
+        }
+        Ok(self)
     }
 
     pub fn replay(mut self, mut each: impl FnMut(u8, Fields<'_>) -> MyResult<()>) -> MyResult<()> {
@@ -350,6 +359,13 @@ impl Transaction {
             self.savepoints.retain(|(known, _)| *known != name);
             self.savepoints.push((name, self.events.bytes));
         } else if let Some(name) = savepoint("ROLLBACK TO ") {
+            // The server ignores accents in these names, by rules of its own.
+            let is_known = self.savepoints.iter().any(|(known, _)| *known == name);
+            if !is_known && !self.savepoints.iter().all(|(known, _)| known.is_ascii() && name.is_ascii()) {
+                return Err(MyError::unreadable(format!(
+                    "a rollback to {name}, which is spelt like none of the savepoints"
+                )));
+            }
             // A savepoint that was set before the first change is not logged.
             let bytes = self.savepoints.iter().find(|(known, _)| *known == name).map_or(0, |(_, bytes)| *bytes);
             self.events.cut_to(bytes)?;

@@ -3,7 +3,7 @@
 use super::connection::Connection;
 use super::error::MyResult;
 use super::literal::{text, unescape};
-use super::shape::{Form, Shape};
+use super::shape::{Form, Shape, float_decimals};
 use super::{Flavour, OWN_PREFIX};
 use crate::planning::read_preset;
 use crate::source::cannot_capture;
@@ -26,6 +26,9 @@ pub(super) struct Attribute {
     pub name: String,
     pub shape: Shape,
     pub collation: String,
+    pub decimals: Option<usize>,
+    /// Of a generated column.
+    expression: String,
     pub not_null: bool,
     pub has_default: bool,
     pub preset: Option<Preset>,
@@ -122,9 +125,9 @@ pub(super) fn relations(connection: &mut Connection, table: Option<&str>) -> MyR
     if found.is_empty() {
         return Ok(Vec::new());
     }
-    for [table, name, declared, charset, collation, nullable, no_default, default, extra, key] in connection.rows(&format!(
+    for [table, name, declared, charset, collation, nullable, no_default, default, extra, key, expression] in connection.rows(&format!(
         "SELECT table_name, column_name, column_type, character_set_name, collation_name, is_nullable, column_default IS NULL, \
-         column_default, extra, column_key {} ORDER BY ordinal_position",
+         column_default, extra, column_key, generation_expression {} ORDER BY ordinal_position",
         from("columns", "table")
     ))? {
         let Some(relation) = found.get_mut(&table) else { continue };
@@ -139,6 +142,8 @@ pub(super) fn relations(connection: &mut Connection, table: Option<&str>) -> MyR
             is_generated: extra.contains("L GENERATED") || extra.contains("STORED GENERATED"),
             is_counter: extra.contains("auto_increment"),
             is_key: key == "PRI",
+ decimals: float_decimals(&declared),
+ expression,
             name,
             shape,
             collation,
@@ -206,7 +211,12 @@ fn add_cascades(
     };
     for [table, constraint, schema, parent, on_delete, on_update] in keys {
         let own = columns.iter().filter(|[of, name, ..]| *of == table && *name == constraint);
+        let is_in_key = |column: &&Attribute| own.clone().any(|[_, _, name, _]| *name == column.name);
+        let loose = found.get(&table).into_iter().flat_map(|relation| &relation.columns).filter(is_in_key);
         let cascade = Cascade {
+            loose: loose
+                .filter_map(|column| Some((column.name.clone(), column.equality()?.ends_with("_ci"))))
+                .collect(),
             parent: TableName { in_default_schema: schema == connection.database, schema, name: parent },
             columns: own.map(|[.., own, theirs]| (own.clone(), theirs.clone())).collect(),
             on_delete: reaction(&on_delete),
@@ -229,6 +239,16 @@ impl Attribute {
 impl Relation {
     pub fn refusal(&self) -> Option<Fault> {
         self.obstacle.as_ref().map(|(cause, remedy)| cannot_capture(&self.name, cause, remedy))
+    }
+
+    /// Whether it is computed from a column that a cascade changes.
+    fn follows_cascade(&self, column: &Attribute) -> bool {
+        let changing = self
+            .cascades
+            .iter()
+            .filter(|cascade| cascade.on_update.is_some() || cascade.on_delete == Some(Reaction::SetNull));
+        let is_used = |name: &str| column.expression.split(['`', '"']).any(|part| part.eq_ignore_ascii_case(name));
+        changing.flat_map(|cascade| &cascade.columns).any(|(own, _)| is_used(own))
     }
 
     pub fn table(&self) -> Table {
@@ -263,7 +283,12 @@ impl Relation {
         };
         Definition {
             not_null: (0..self.columns.len()).filter(|&column| self.columns[column].not_null).collect(),
-            unlogged_columns: Vec::new(),
+            unlogged_columns: self
+                .columns
+                .iter()
+                .filter(|column| self.follows_cascade(column))
+                .map(|column| column.name.clone())
+                .collect(),
             traits: self.columns.iter().map(traits).collect(),
             estimated_rows: self.estimated_rows,
             table,

@@ -354,7 +354,7 @@ impl<'a> Decoder<'a> {
             );
         }
         let Some(relation) = catalog::find(connection, &name.name)? else { return Ok(()) };
-        let tables = vec![cutter.describe(Table { cascades: Vec::new(), ..relation.table() })];
+        let tables = vec![cutter.describe(relation.table())];
         self.stamp(cutter)?;
         Ok(cutter.event(&Record::Truncate { tables })?)
     }

@@ -8,6 +8,7 @@ pub(super) type MyResult<T> = Result<T, MyError>;
 
 pub(super) const DUPLICATE_KEY: u16 = 1062;
 pub(super) const NO_SUCH_TABLE: u16 = 1146;
+pub(super) const LOCK_TIMEOUT: u16 = 1205;
 pub(super) const CANNOT_SEND_LOG: u16 = 1236;
 
 #[derive(Debug)]
@@ -78,7 +79,7 @@ impl From<MyError> for Fault {
                 "run SET GLOBAL log_bin_trust_function_creators = ON, and keep it so in the option file",
             ),
             1153 | 1301 => definite("a statement is larger than the server takes", "raise max_allowed_packet"),
-            1205 | 1213 | 3572 | 1020 => Fault::transient("Trailgate gave way to another session's lock"),
+            LOCK_TIMEOUT | 1213 | 3572 | 1020 => Fault::transient("Trailgate gave way to another session's lock"),
             1021
             | 1037
             | 1038

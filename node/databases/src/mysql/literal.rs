@@ -17,6 +17,8 @@ use trailgate_protocol::value::{Misfit, Value};
 pub(super) struct Writing {
     pub shape: Shape,
     pub not_null: bool,
+    /// Those that a `DOUBLE(M,D)` rounds to.
+    pub decimals: Option<usize>,
     pub max_packet: usize,
 }
 
@@ -102,21 +104,28 @@ fn json_sql(document: &RawValue, depth: u32) -> Option<String> {
     })
 }
 
-fn json(document: Cow<'_, [u8]>) -> Result<Stored<'_>, Misfit> {
-    let is_delicate = |run: &[u8]| {
-        run.first().is_some_and(u8::is_ascii_digit)
-            && (run.len() > 15
-                || run.contains(&b'e')
-                || run.contains(&b'E')
-                || (run.contains(&b'.') && run.ends_with(b"0")))
+fn json(document: Cow<'_, [u8]>, max_packet: usize) -> Result<Stored<'_>, Misfit> {
+    let (mut is_quoted, mut is_escaped) = (false, false);
+    let ends_number = |byte: &u8| {
+        is_quoted ^= *byte == b'"' && !is_escaped;
+        is_escaped = *byte == b'\\' && !is_escaped;
+        is_quoted || !(byte.is_ascii_digit() || b".eE".contains(byte))
     };
-    if !document.split(|byte| !byte.is_ascii_digit() && !b".eE".contains(byte)).any(is_delicate) {
+    let is_delicate = |run: &[u8]| {
+        let may_change =
+            run.len() > 15 || run.iter().any(u8::is_ascii_alphabetic) || (run.contains(&b'.') && run.ends_with(b"0"));
+        run.first().is_some_and(u8::is_ascii_digit) && may_change
+    };
+    if !document.split(ends_number).any(is_delicate) {
         return Ok(Stored::Text(document));
     }
-    let sql = serde_json::from_slice(&document).ok().and_then(|document| json_sql(document, 0));
-    Ok(Stored::Sql(
-        format!("CAST({} AS JSON)", sql.ok_or(Misfit("has a number or a depth that MySQL's JSON cannot hold"))?).into(),
-    ))
+    match serde_json::from_slice(&document).ok().and_then(|document| json_sql(document, 0)) {
+        None => Err(Misfit("has a number or a depth that MySQL's JSON cannot hold")),
+        Some(sql) if sql.len() > max_packet / 3 => {
+            Err(Misfit("needs a larger max_allowed_packet to keep its numbers exact"))
+        }
+        Some(sql) => Ok(Stored::Sql(format!("CAST({sql} AS JSON)").into())),
+    }
 }
 
 /// As the server reads it: in UTC, with no zone.
@@ -163,6 +172,11 @@ fn in_utc(text: &[u8]) -> Option<Value<'static>> {
     ))
 }
 
+fn is_rounded(value: f64, decimals: usize, form: &Form) -> bool {
+    let rounded = format!("{value:.decimals$}");
+    if *form == Form::Float { rounded.parse() != Ok(value as f32) } else { rounded.parse() != Ok(value) }
+}
+
 fn store<'c>(value: Value<'c>, writing: &Writing, is_own_moment: bool) -> Result<Stored<'c>, Misfit> {
     const TOO_LONG: Misfit = Misfit("is too long");
     let (form, kind) = (&writing.shape.form, writing.shape.kind());
@@ -173,6 +187,9 @@ fn store<'c>(value: Value<'c>, writing: &Writing, is_own_moment: bool) -> Result
         Value::Null => return Ok(Stored::Null),
         Value::Integer(..=-1 | 1..=1900 | 2156..) if *form == Form::Year => return Err(Misfit("is out of range")),
         Value::Integer(value) => return Ok(Stored::Integer(value)),
+        Value::Float(value) if writing.decimals.is_some_and(|decimals| is_rounded(value, decimals, form)) => {
+            return Err(Misfit("would be rounded"));
+        }
         Value::Float(value) if value.is_finite() => {
             return Ok(Stored::Sql(
                 format!("{:e}", if *form == Form::Float { f64::from(value as f32) } else { value }).into(),
@@ -191,7 +208,7 @@ fn store<'c>(value: Value<'c>, writing: &Writing, is_own_moment: bool) -> Result
         Form::Time(_) if duration(&String::from_utf8_lossy(&bytes)).is_none_or(|(hours, _)| hours > 838) => {
             Err(Misfit("is out of range"))
         }
-        Form::Json => json(bytes),
+        Form::Json => json(bytes, writing.max_packet),
         Form::Enum(labels) if !is_label(labels, &bytes) => Err(Misfit("is not one of the labels")),
         Form::Set(labels)
             if !bytes.is_empty() && !bytes.split(|byte| *byte == b',').all(|label| is_label(labels, label)) =>

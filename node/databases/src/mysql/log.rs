@@ -28,7 +28,7 @@ impl Prepared {
         match transaction.ending {
             Ending::Commit => return Ok(transaction.events),
             Ending::Prepare(name) if self.0.len() < MAX_PREPARED || Some(name.as_str()) == wanted => {
-                drop(self.0.insert(name, transaction.events))
+                self.0.extend(transaction.events.put_aside().ok().map(|events| (name, events)))
             }
             Ending::Prepare(_) => {}
             Ending::Settle(name, true) => return self.0.remove(&name).ok_or(name),

@@ -40,6 +40,7 @@ use std::sync::Arc;
 use trailgate_protocol::fault::Fault;
 
 const OWN_PREFIX: &str = "_trailgate_";
+const DROP_ATTEMPTS: u32 = 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Flavour {
@@ -124,11 +125,21 @@ impl Database for Mysql {
     fn teardown(&self, cluster: &str, _: &str) -> Result<bool, Fault> {
         let (mut connection, prefix) = (Connection::open(&self.0, &Cancel::default())?, own_name(cluster, ""));
         let mut found = false;
+        connection.run(&format!("SET {}", target::LOCK_TIMEOUTS))?;
         // Triggers first: while one is left, the application's writes need the tables.
         for (kind, schema) in [("trigger", "trigger_schema"), ("table", "table_schema")] {
             let sql = format!("SELECT {kind}_name FROM information_schema.{kind}s WHERE {schema} = database()");
             for name in connection.column(&sql)?.iter().filter(|name| name.starts_with(&prefix)) {
-                connection.run(&format!("DROP {kind} IF EXISTS {}", quote(name)))?;
+                let drop = |_| connection.run(&format!("DROP {kind} IF EXISTS {}", quote(name)));
+                // The application queues behind a statement that waits for a table, so each wait is short.
+                let outcome = (0..DROP_ATTEMPTS)
+                    .map(drop)
+                    .find(|outcome| !outcome.as_ref().is_err_and(|error| error.has_code(&[error::LOCK_TIMEOUT])));
+                let busy = || {
+                    Fault::transient("a transaction of the application's keeps a table in use")
+                        .remedy("run this again when it has ended")
+                };
+                outcome.ok_or_else(busy)??;
                 found = true;
             }
         }

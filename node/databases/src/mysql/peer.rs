@@ -195,14 +195,6 @@ impl Versions for MysqlTarget {
             join(0..key.len(), ", ", |nth| format!("hex(concat(v.k{nth}))")),
             table.name
         );
-        if locks {
-            self.for_each(slot, rows, |pipeline, table, row| {
-                write!(pipeline.sql, "INSERT IGNORE INTO {versions} SET micros = 0, writes = 0")?;
-                key.iter()
-                    .enumerate()
-                    .try_for_each(|(nth, &column)| pipeline.equals(table, |_, _| format!(", k{nth}"), &[column], row))
-            })?;
-        }
         let found = self.for_each(slot, rows, |pipeline, table, row| {
             write!(pipeline.sql, "SELECT {exists}, ")?;
             pipeline.is_exactly(table, "t.", &key, row)?;
@@ -224,7 +216,19 @@ impl Versions for MysqlTarget {
                 entry: writes.parse().ok().zip(Some(entry)),
             }
         };
-        Ok(found.into_iter().map(read).collect())
+        let found: Vec<Found> = found.into_iter().map(read).collect();
+        let unversioned: Vec<Row<'_>> =
+            rows.iter().zip(&found).filter(|(_, found)| locks && found.entry.is_none()).map(|(row, _)| *row).collect();
+        if unversioned.is_empty() {
+            return Ok(found);
+        }
+        self.for_each(slot, &unversioned, |pipeline, table, row| {
+            write!(pipeline.sql, "INSERT IGNORE INTO {versions} SET micros = 0, writes = 0")?;
+            key.iter()
+                .enumerate()
+                .try_for_each(|(nth, &column)| pipeline.equals(table, |_, _| format!(", k{nth}"), &[column], row))
+        })?;
+        self.look_up(slot, shared, rows, false)
     }
 
     fn local_rows(

@@ -64,6 +64,13 @@ pub(super) fn as_listed(label: &str) -> String {
     label.chars().map(|c| if c > '\u{ffff}' { '?' } else { c }).collect()
 }
 
+/// The D of a `FLOAT(M,D)` or a `DOUBLE(M,D)`, which the binlog does not have.
+pub(super) fn float_decimals(declared: &str) -> Option<usize> {
+    let (name, rest) = declared.split_once('(')?;
+    let is_float = ["float", "double"].iter().any(|float| name.trim().eq_ignore_ascii_case(float));
+    rest.split([',', ')']).nth(1).filter(|_| is_float)?.trim().parse().ok()
+}
+
 fn labels(list: &str) -> Vec<String> {
     let (mut labels, mut chars) = (Vec::new(), list.chars().peekable());
     while chars.any(|c| c == '\'') {

@@ -21,12 +21,14 @@ use trailgate_protocol::schema::{Recipe, Table, TableName};
 
 const FORMAT_VERSION: &str = "1";
 /// Each with the value that capture needs. Those that a server does not have are not needed there.
-const SETTINGS: [(&str, &str); 6] = [
+const SETTINGS: [(&str, &str); 7] = [
     ("log_bin", "ON"),
     ("binlog_format", "ROW"),
     ("binlog_row_metadata", "FULL"),
     ("enforce_gtid_consistency", "ON"),
     ("gtid_mode", "ON"),
+    // Otherwise a power cut can keep a transaction in the tables, and take it out of the binlog.
+    ("sync_binlog", "1"),
     ("binlog_order_commits", "ON"),
 ];
 

@@ -143,7 +143,11 @@ impl Words<'_> {
             depth == 0 && *token == Token::Mark(',')
         };
         let is_primary = |token: &Token| matches!(token, Token::Quoted(name) if name.eq_ignore_ascii_case("PRIMARY"));
-        !self.0.iter().any(is_primary) && self.0.split(is_separator).all(|clause| Words(clause).eat(HARMLESS))
+        // A list that is reorganised loses the rows whose values it no longer has.
+        let may_drop_rows = Words(self.0).seek(&["REORGANIZE"]) && Words(self.0).seek(&["VALUES IN"]);
+        !may_drop_rows
+            && !self.0.iter().any(is_primary)
+            && self.0.split(is_separator).all(|clause| Words(clause).eat(HARMLESS))
     }
 }
 
@@ -162,7 +166,7 @@ pub(super) fn effect(sql: &str, has_escapes: bool) -> Effect {
     } else if words.eat(&["CREATE OR REPLACE TABLE"]) {
         Effect::Changes(words.names(&[]), "another table took its name")
     } else if words.eat(&["DROP TABLE", "DROP TABLES"]) {
-        Effect::Changes(words.names(&[","]), "it was dropped")
+        Effect::Changes(words.names(&[","]), "it was dropped or renamed")
     } else if words.eat(&["RENAME TABLE", "RENAME TABLES"]) {
         Effect::Changes(words.names(&[",", "TO"]), "it was renamed, or another table took its name")
     } else if words.eat(&["ALTER TABLE", "ALTER ONLINE TABLE"]) {

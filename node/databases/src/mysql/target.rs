@@ -8,7 +8,7 @@ use super::error::{DUPLICATE_KEY, MyResult};
 use super::fields::Fields;
 use super::handshake::SQL_MODE;
 use super::literal::{Writing, encode, text, with_parameters};
-use super::shape::Shape;
+use super::shape::{Shape, float_decimals};
 use super::values::{Values, selection};
 use super::write::{BoundTable, Pipeline};
 use super::{OWN_PREFIX, grants, notice, own_name};
@@ -20,6 +20,7 @@ use crate::sql::{join, quote};
 use crate::target::{spread, table_is_gone, unbound_slot};
 use crate::{Cancel, Findings, Presence, Rehearsal, Target, TargetScope, WriteFault};
 use std::sync::Arc;
+use std::time::Instant;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::fold::{Folding, Slot, Step};
 use trailgate_protocol::row::{Row, RowBuf, put_row};
@@ -42,6 +43,8 @@ pub(super) struct MysqlTarget {
     seats: Vec<String>,
     /// The open transaction's latest mark.
     path: String,
+    /// When triggers are next to be looked for.
+    triggers_due: Instant,
 }
 
 impl MysqlTarget {
@@ -57,7 +60,15 @@ impl MysqlTarget {
         let seats =
             (0..SEATS).map(|seat| format!("'trailgate {} {seat}'", hex::encode(&route.as_ref()[..16]))).collect();
         let values = Values::new(Charsets::new(&connection));
-        Ok(Self { connection, scope: scope.clone(), tables: Vec::new(), values, seats, path: String::new() })
+        Ok(Self {
+            connection,
+            scope: scope.clone(),
+            tables: Vec::new(),
+            values,
+            seats,
+            path: String::new(),
+            triggers_due: Instant::now(),
+        })
     }
 
     pub fn relation(&mut self, name: &TableName) -> MyResult<Option<Relation>> {
@@ -68,10 +79,33 @@ impl MysqlTarget {
         self.scope.own_rows(&relation.columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>())
     }
 
-    fn column(&self, name: &str, shape: Shape, not_null: bool) -> TargetColumn<Writing> {
+    fn column(&self, name: &str, shape: Shape, decimals: Option<usize>, not_null: bool) -> TargetColumn<Writing> {
         let (column, engine) =
-            (shape.column(name), Writing { shape, not_null, max_packet: self.connection.max_packet });
+            (shape.column(name), Writing { shape, not_null, decimals, max_packet: self.connection.max_packet });
         TargetColumn { column, generated: false, required: not_null, engine }
+    }
+
+    fn check_triggers(&mut self, tables: &[TableName]) -> Result<(), Fault> {
+        let only = if let [table] = tables {
+            format!(" AND event_object_table = {}", text(&name_for(table)))
+        } else {
+            String::new()
+        };
+        let unguarded = self.connection.rows(&format!(
+            "SELECT trigger_name, event_object_table FROM information_schema.triggers \
+             WHERE event_object_schema = database(){only} AND locate('{GUARD}', lower(action_statement)) = 0"
+        ))?;
+        match unguarded.iter().find(|[trigger, on]| {
+            !trigger.starts_with(OWN_PREFIX) && tables.iter().any(|table| self.destination(table) == *on)
+        }) {
+            Some([trigger, on]) => Err(Fault::definite(
+                "a trigger on the target would repeat what the source's has done, and cannot be suspended",
+            )
+            .table(self.connection.table_name(on))
+            .cause(format!("the trigger {trigger} has no guard"))
+            .remedy(format!("drop it, or put its body between IF {GUARD} IS NULL THEN and END IF"))),
+            None => Ok(()),
+        }
     }
 
     /// Refuses a table that cannot be written to exactly once, and only as the source was.
@@ -83,23 +117,11 @@ impl MysqlTarget {
                 .cause(cause)
                 .remedy(remedy));
         }
-        let triggers = self.connection.column(&format!(
-            "SELECT trigger_name FROM information_schema.triggers WHERE event_object_schema = database() \
-             AND event_object_table = {} AND locate('{GUARD}', lower(action_statement)) = 0",
-            text(&relation.name.name)
-        ))?;
-        if let Some(trigger) = triggers.iter().find(|name| !name.starts_with(OWN_PREFIX)) {
-            return Err(Fault::definite(
-                "a trigger on the target would repeat what the source's has done, and cannot be suspended",
-            )
-            .table(&relation.name)
-            .cause(format!("the trigger {trigger} has no guard"))
-            .remedy(format!("drop it, or put its body between IF {GUARD} IS NULL THEN and END IF")));
-        }
+        self.check_triggers(std::slice::from_ref(&relation.name))?;
         let column = |own: &catalog::Attribute| TargetColumn {
             generated: own.is_generated,
             required: own.not_null && !own.has_default && !own.is_counter,
-            ..self.column(&own.name, own.shape.clone(), own.not_null)
+            ..self.column(&own.name, own.shape.clone(), own.decimals, own.not_null)
         };
         Ok(relation.columns.iter().map(column).collect())
     }
@@ -149,7 +171,7 @@ impl LedgerSql for MysqlTarget {
 impl Target for MysqlTarget {
     fn check(&mut self) -> Result<Findings, Fault> {
         // Without TRIGGER, the catalogue hides the triggers that would fire.
-        let mut needed = vec!["SELECT", "INSERT", "UPDATE", "DELETE", "CREATE", "DROP", "TRIGGER"];
+        let mut needed = vec!["SELECT", "INSERT", "UPDATE", "DELETE", "CREATE", "DROP", "REFERENCES", "TRIGGER"];
         needed.extend(self.scope.group.as_ref().map(|_| "LOCK TABLES"));
         let mut problems = grants::lacking(&mut self.connection, &[], &needed)?;
         let is_closed = self
@@ -216,6 +238,7 @@ impl Target for MysqlTarget {
                     Ok(self.column(
                         &source.name,
                         Shape::parse(&native_type, "utf8mb4", flavour).ok_or_else(unknown)?,
+                        float_decimals(&native_type),
                         not_null,
                     ))
                 };
@@ -254,6 +277,13 @@ impl Target for MysqlTarget {
     }
 
     fn commit(&mut self) -> Result<(), Fault> {
+        // A trigger may be added at any time. The search is made as often as it can be for a tenth of the time.
+        let started = Instant::now();
+        if started >= self.triggers_due && !self.tables.is_empty() {
+            let bound: Vec<TableName> = self.tables.iter().map(|table| table.binding.table.name.clone()).collect();
+            self.check_triggers(&bound)?;
+            self.triggers_due = started + 10 * started.elapsed();
+        }
         Ok(self.connection.run("DO release_all_locks(); COMMIT")?)
     }
 
@@ -323,6 +353,14 @@ impl Target for MysqlTarget {
         self.connection.send(&sql)?;
         self.connection.results(row, drop)?;
         Ok(found)
+    }
+
+    fn quoted_names(&self, table: Slot) -> Result<(String, Vec<String>), Fault> {
+        self.tables.get(table.0).map(|table| (table.name.clone(), table.columns.clone())).ok_or_else(unbound_slot)
+    }
+
+    fn query(&mut self, sql: &str) -> Result<Vec<TextRow>, Fault> {
+        Ok(self.connection.execute(sql)?.0)
     }
 
     fn merge(&mut self, table: Slot, rows: &[RowBuf<'_>]) -> Result<(), Fault> {

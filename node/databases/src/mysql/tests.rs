@@ -35,6 +35,7 @@ fn statements_are_told_apart_however_they_are_written() {
     assert_eq!(changed("SET STATEMENT a = 1 FOR ALTER TABLE t ADD INDEX (a, b), ADD c int"), "t");
     assert_eq!(changed("ALTER TABLE t COMMENT 'it\\'s, DROP x', ADD KEY (a, b)"), "None");
     assert_eq!(changed("/*!40000 ALTER TABLE t DISABLE KEYS */"), "None");
+    assert_eq!(changed("ALTER TABLE t REORGANIZE PARTITION b INTO (PARTITION b VALUES IN (2))"), "t");
     assert_eq!(changed("DROP INDEX `PRIMARY` ON t"), "t");
     assert_eq!(changed("DROP /*!40005 TEMPORARY */ TABLE IF EXISTS t"), "None");
     assert!(matches!(effect("-- drop\nSELECT d.f()", true), Effect::Writes(names) if names.contains(&"d".into())));

@@ -355,6 +355,15 @@ impl Target for PostgresTarget {
         Ok(self.connection.collect()?.0.into_iter().map(read).collect())
     }
 
+    fn quoted_names(&self, table: Slot) -> Result<(String, Vec<String>), Fault> {
+        let table = self.tables.get(table.0).ok_or_else(unbound_slot)?;
+        Ok((table.relation.only(), table.binding.columns.iter().map(|target| quote(&target.column.name)).collect()))
+    }
+
+    fn query(&mut self, sql: &str) -> Result<Vec<TextRow>, Fault> {
+        self.select(sql, &[])
+    }
+
     fn merge(&mut self, table: Slot, rows: &[RowBuf<'_>]) -> Result<(), Fault> {
         Pipeline::new(&mut self.connection, &self.tables, &mut self.prepared).merge(table, rows)
     }

@@ -318,6 +318,15 @@ impl Target for SqliteTarget {
         })?)
     }
 
+    fn quoted_names(&self, table: Slot) -> Result<(String, Vec<String>), Fault> {
+        let table = self.tables.get(table.0).ok_or_else(unbound_slot)?;
+        Ok((table.name(), table.binding.columns.iter().map(|target| quote(&target.column.name)).collect()))
+    }
+
+    fn query(&mut self, sql: &str) -> Result<Vec<TextRow>, Fault> {
+        self.select(sql, &[])
+    }
+
     fn merge(&mut self, table: Slot, rows: &[RowBuf<'_>]) -> Result<(), Fault> {
         let (table, file) = (self.table(table)?, self.file()?);
         let (mut updater, mut inserter) = (table.writer(file), table.writer(file));
