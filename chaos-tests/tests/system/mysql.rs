@@ -394,6 +394,17 @@ fn a_cascade_finds_children_that_spell_their_key_otherwise_or_stops() -> Result<
 }
 
 #[test]
+fn a_peer_that_would_change_the_case_of_a_name_is_refused() -> Result<()> {
+    let server = MysqlServer::for_tests(Engine::Mariadb, &["--lower-case-table-names=1"])?;
+    let a = database(Engine::Mariadb, "CREATE TABLE Acct (id int PRIMARY KEY)")?;
+    let name = a.show("SELECT database()")?;
+    server.reach.database("mysql").run(&format!("CREATE DATABASE {name}"))?;
+    let b = server.reach.database(&name);
+    let mesh = trailgate_chaos_tests::mesh::Mesh::new(&[("a", &a), ("b", &b)], "[flows.main]\npeers = ['a', 'b']")?;
+    mesh.command(&["check"])?.expect(2, &["lower case"]).map(drop)
+}
+
+#[test]
 fn a_column_that_a_cascade_would_leave_stale_is_refused() -> Result<()> {
     let sql = "CREATE TABLE par (id int PRIMARY KEY);
                CREATE TABLE kid (p int, v int AS (p * 10) VIRTUAL, FOREIGN KEY (p) REFERENCES par (id) ON UPDATE CASCADE)";

@@ -1,8 +1,9 @@
 //! Matches a source table's columns to a target's, by name, and says which values need fitting.
 
 use crate::TargetScope;
+use std::sync::Once;
 use trailgate_protocol::column_rule::{ColumnRule, OnInvalid};
-use trailgate_protocol::fault::Fault;
+use trailgate_protocol::fault::{Fault, printable};
 use trailgate_protocol::fold::Folding;
 use trailgate_protocol::row::Cell;
 use trailgate_protocol::schema::{Column, Definition, Kind, Table};
@@ -28,6 +29,8 @@ pub(crate) struct Binding<E> {
     pub same_type: Vec<bool>,
     has_own_columns: bool,
     rules: Vec<ColumnRule>,
+    /// For each column: says once that its rule has been used.
+    replaced: Vec<Once>,
 }
 
 /// The one of `names` that is `wanted`, or else the only one that is but for letter case.
@@ -102,7 +105,14 @@ impl<E: Clone> Binding<E> {
                 "give the table the same columns on every peer",
             ));
         }
-        Ok(Self { table: table.clone(), columns, same_type, has_own_columns: !own.is_empty(), rules })
+        Ok(Self {
+            table: table.clone(),
+            columns,
+            same_type,
+            has_own_columns: !own.is_empty(),
+            replaced: rules.iter().map(|_| Once::new()).collect(),
+            rules,
+        })
     }
 
     /// Refuses a target that could not take `definition`'s rows.
@@ -165,7 +175,13 @@ impl<E: Clone> Binding<E> {
         };
         let cause = format!("{cell} {why}, and the target's column is {}", target.native_type);
         let cause = match instead.map(store) {
-            Some(Ok(stored)) => return Ok(stored),
+            Some(Ok(stored)) => {
+                let column = || printable(&format!("{}.{}", self.table.name, source.name));
+                self.replaced[index].call_once(|| {
+                    tracing::warn!("a value of {} {why}, so `on_invalid` replaces it, and any more such", column())
+                });
+                return Ok(stored);
+            }
             Some(Err(why)) => format!("{cause}; what `on_invalid` puts in its place {why}"),
             None => cause,
         };

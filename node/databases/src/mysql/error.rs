@@ -35,6 +35,11 @@ impl MyError {
     }
 }
 
+pub(super) fn may_not_create_triggers() -> Fault {
+    Fault::definite("the user may not create triggers")
+        .remedy("run SET GLOBAL log_bin_trust_function_creators = ON, and keep it so in the option file")
+}
+
 impl From<io::Error> for MyError {
     fn from(error: io::Error) -> Self {
         Self::Io(error)
@@ -74,10 +79,7 @@ impl From<MyError> for Fault {
             1044 | 1142 | 1143 | 1227 => {
                 definite("the user lacks a privilege", "grant it; `trailgate check` gives the statements")
             }
-            1419 => definite(
-                "the user may not create triggers",
-                "run SET GLOBAL log_bin_trust_function_creators = ON, and keep it so in the option file",
-            ),
+            1419 => may_not_create_triggers(),
             1153 | 1301 => definite("a statement is larger than the server takes", "raise max_allowed_packet"),
             LOCK_TIMEOUT | 1213 | 3572 | 1020 => Fault::transient("Trailgate gave way to another session's lock"),
             1021

@@ -88,6 +88,16 @@ impl Versions for MysqlTarget {
         let described = own.as_ref().map(|own| own.definition(Recipe::default()));
         check_policy(definition, policy, self.engine(), Arithmetic { adds_decimals: true, ranks_text: false })?;
         let name = &definition.table.name;
+        if self.connection.folds_names
+            && name.schema == self.connection.database
+            && name.name != name.name.to_lowercase()
+        {
+            return Err(cannot_share(
+                name,
+                "this peer would keep its name in lower case, and another takes that for a different table",
+                "rename it in lower case",
+            ));
+        }
         let [increment, offset, image] = self.connection.row(
             "SELECT @@global.auto_increment_increment, @@global.auto_increment_offset, @@global.binlog_row_image",
         )?;

@@ -134,7 +134,10 @@ impl MysqlSource {
 impl Source for MysqlSource {
     fn check(&mut self) -> Result<Findings, Fault> {
         let sql = if self.record()?.is_none() {
-            [format!("SET sql_mode = '{SQL_MODE}'")].into_iter().chain(self.create_statements()).collect()
+            [format!("SET sql_mode = '{SQL_MODE}'; USE {}", quote(&self.connection.database))]
+                .into_iter()
+                .chain(self.create_statements())
+                .collect()
         } else {
             Vec::new()
         };

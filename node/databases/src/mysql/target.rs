@@ -4,7 +4,7 @@ use super::catalog::{self, Relation};
 use super::charset::Charsets;
 use super::connection::Connection;
 use super::create::{self, name_for};
-use super::error::{DUPLICATE_KEY, MyResult};
+use super::error::{DUPLICATE_KEY, MyResult, may_not_create_triggers};
 use super::fields::Fields;
 use super::handshake::SQL_MODE;
 use super::literal::{Writing, encode, text, with_parameters};
@@ -182,7 +182,13 @@ impl Target for MysqlTarget {
         problems.extend(
             is_closed.then(|| Fault::transient("the target is read-only").remedy("point the URL at the primary")),
         );
-        let settings = format!("SET sql_mode = '{SQL_MODE}', foreign_key_checks = 0");
+        let is_guarded = self.scope.group.is_some()
+            && self.connection.is_true("SELECT @@log_bin AND NOT @@log_bin_trust_function_creators")?;
+        if is_guarded && !grants::lacking(&mut self.connection, &["SUPER"], &[])?.is_empty() {
+            problems.push(may_not_create_triggers());
+        }
+        let settings =
+            format!("SET sql_mode = '{SQL_MODE}', foreign_key_checks = 0; USE {}", quote(&self.connection.database));
         Ok(Findings { problems, sql: [vec![settings], ledger::missing_tables(self)?].concat() })
     }
 
