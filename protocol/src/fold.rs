@@ -103,6 +103,9 @@ impl<'a> Net<'a> {
 #[derive(Default)]
 struct Pending<'a> {
     by_key: HashMap<Cow<'a, [u8]>, Net<'a>>,
+    /// While a keyed table has had only inserts, each above the last, they need no map.
+    ascending: Vec<Row<'a>>,
+    highest: Cow<'a, [u8]>,
     added: Vec<RowBuf<'a>>,
     removed: Vec<Row<'a>>,
 }
@@ -118,6 +121,18 @@ impl<'a> Pending<'a> {
                     && new.key(columns).as_ref() != Some(&key)
                 {
                     return false;
+                }
+                if let Change::Insert { new } = change
+                    && self.by_key.is_empty()
+                    && key > self.highest
+                {
+                    self.ascending.push(new);
+                    self.highest = key;
+                    return true;
+                }
+                if !self.ascending.is_empty() {
+                    let net = |new: Row<'a>| Some((new.key(columns)?, Net::first(Change::Insert { new })));
+                    self.by_key.extend(std::mem::take(&mut self.ascending).into_iter().filter_map(net));
                 }
                 match self.by_key.entry(key) {
                     Entry::Occupied(mut net) => return net.get_mut().then(change),
@@ -136,7 +151,8 @@ impl<'a> Pending<'a> {
     }
 
     fn flush(&mut self, table: Slot, steps: &mut Vec<Step<'a>>) {
-        let Pending { by_key, added: mut inserts, removed } = std::mem::take(self);
+        let Pending { by_key, ascending, added: mut inserts, removed, .. } = std::mem::take(self);
+        inserts.extend(ascending.into_iter().map(RowBuf::from));
         let (mut deletes, mut updates) = (cancel(removed, &mut inserts), Vec::new());
         let mut nets: Vec<_> = by_key.into_iter().map(|(key, net)| (sort_prefix(&key), key, net)).collect();
         // Key order walks the target's index from one end to the other.

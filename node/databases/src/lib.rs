@@ -36,9 +36,13 @@ pub trait Database: Send + Sync {
     /// The URL in a standard form, without its password.
     fn label(&self) -> String;
     /// False for a database that Trailgate would create as a target.
-    fn exists(&self) -> bool;
+    fn exists(&self) -> bool {
+        true
+    }
     /// Makes [`Self::exists`] true.
-    fn create(&self) -> Result<(), Fault>;
+    fn create(&self) -> Result<(), Fault> {
+        Ok(())
+    }
     fn source(&self, scope: &SourceScope, cancel: &Cancel) -> Result<Box<dyn Source>, Fault>;
     fn target(&self, scope: &TargetScope, cancel: &Cancel) -> Result<Box<dyn Target>, Fault>;
     /// Removes all that `cluster` has put here, and returns whether there was any. `name` is what the cluster calls this database.

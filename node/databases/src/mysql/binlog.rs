@@ -1,22 +1,20 @@
 //! Reads the binlog as whole transactions, each with the events that concern one database.
 //!
 //! Only a transaction's end says whether it counts: it may be rolled back, in whole or to a savepoint,
-//! or merely prepared. So its events are kept until then, on disk if they are many.
+//! or merely prepared. So its events are kept until then.
 
 use super::Flavour;
 use super::connection::{Connection, is_end};
 use super::error::{MyError, MyResult};
 use super::fields::{Fields, lossy};
 use super::gtid::{Executed, Gtid, uuid};
+use super::spool::Spool;
 use crate::net::shrink;
-use std::io::{BufReader, Read, Seek, Write};
+use std::io::{BufReader, Read};
 use std::time::Duration;
-use tempfile::SpooledTempFile;
 use trailgate_protocol::fault::{Fault, Recovery};
 
 const HEADER_BYTES: usize = 19;
-const HELD_IN_MEMORY: usize = 8 << 20;
-const HELD_WHILE_PREPARED: u64 = 64 << 10;
 const MAX_EVENT_BYTES: u64 = 1 << 31;
 
 pub(super) mod event {
@@ -40,63 +38,6 @@ pub(super) mod event {
     /// These change no row: a stop, a rotation, a statement's context and text, a loaded file's blocks,
     /// heartbeats, lists of GTIDs, group replication's bookkeeping, checkpoints, and the start of encryption.
     pub const HARMLESS: [u8; 19] = [3, 4, 5, 9, 11, 13, 14, 17, 27, 28, 29, 35, 36, 37, 41, 160, 161, 163, 164];
-}
-
-/// Events, each as its type, its length and its body. Row events have lost their version and their compression.
-pub(super) struct Spool {
-    file: SpooledTempFile,
-    bytes: u64,
-}
-
-impl Default for Spool {
-    fn default() -> Self {
-        Self { file: SpooledTempFile::new(HELD_IN_MEMORY), bytes: 0 }
-    }
-}
-
-fn no_room(error: std::io::Error) -> MyError {
-    Fault::transient("a large transaction cannot be kept until its end")
-        .cause(error)
-        .remedy("make room in the folder for temporary files, or set TMPDIR")
-        .into()
-}
-
-impl Spool {
-    fn push(&mut self, kind: u8, parts: &[&[u8]]) -> MyResult<()> {
-        let length = parts.iter().map(|part| part.len()).sum::<usize>() as u64;
-        self.bytes += 8 + length;
-        [&(length << 8 | u64::from(kind)).to_le_bytes()[..]]
-            .iter()
-            .chain(parts)
-            .try_for_each(|part| self.file.write_all(part))
-            .map_err(no_room)
-    }
-
-    fn cut_to(&mut self, bytes: u64) -> MyResult<()> {
-        self.bytes = bytes;
-        self.file.seek(std::io::SeekFrom::Start(bytes)).map(drop).map_err(no_room)
-    }
-
-    /// For events that may have to wait long.
-    pub fn put_aside(mut self) -> MyResult<Self> {
-        if self.bytes > HELD_WHILE_PREPARED {
-            self.file.roll().map_err(no_room)?;
-        }
-        Ok(self)
-    }
-
-    pub fn replay(mut self, mut each: impl FnMut(u8, Fields<'_>) -> MyResult<()>) -> MyResult<()> {
-        self.file.rewind().map_err(no_room)?;
-        let (mut head, mut body) = ([0; 8], Vec::new());
-        while self.bytes > 0 {
-            self.file.read_exact(&mut head).map_err(no_room)?;
-            body.resize((u64::from_le_bytes(head) >> 8) as usize, 0);
-            self.file.read_exact(&mut body).map_err(no_room)?;
-            self.bytes -= 8 + body.len() as u64;
-            each(head[0], Fields(&body))?;
-        }
-        Ok(())
-    }
 }
 
 pub(super) enum Ending {

@@ -1,10 +1,11 @@
 //! Turns a committed transaction's events into the trail's records.
 
-use super::binlog::{Spool, event};
+use super::binlog::event;
 use super::charset::Charsets;
 use super::connection::Connection;
 use super::error::{MyError, MyResult};
 use super::fields::{Fields, lossy};
+use super::spool::Spool;
 use super::statement::{self, Effect, Name};
 use super::table_map::{self, Image, Role, TableMap};
 use super::values::Values;

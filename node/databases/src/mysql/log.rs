@@ -1,10 +1,11 @@
 //! Follows the binlog from where the trail ends.
 
-use super::binlog::{Binlog, Ending, Spool, Transaction};
+use super::binlog::{Binlog, Ending, Transaction};
 use super::connection::Connection;
 use super::decoder::Decoder;
 use super::error::{CANNOT_SEND_LOG, MyResult};
 use super::gtid::Executed;
+use super::spool::Spool;
 use crate::net::POLL;
 use crate::{LogSink, SourceScope};
 use std::collections::HashMap;

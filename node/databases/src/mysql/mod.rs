@@ -22,6 +22,7 @@ mod peer;
 mod shape;
 mod snapshot;
 mod source;
+mod spool;
 mod statement;
 mod table_map;
 mod target;
@@ -104,14 +105,6 @@ impl Mysql {
 impl Database for Mysql {
     fn label(&self) -> String {
         self.0.to_string()
-    }
-
-    fn exists(&self) -> bool {
-        true
-    }
-
-    fn create(&self) -> Result<(), Fault> {
-        Ok(())
     }
 
     fn source(&self, scope: &SourceScope, cancel: &Cancel) -> Result<Box<dyn Source>, Fault> {

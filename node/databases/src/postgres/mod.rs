@@ -60,14 +60,6 @@ impl Database for Postgres {
         self.0.to_string()
     }
 
-    fn exists(&self) -> bool {
-        true
-    }
-
-    fn create(&self) -> Result<(), Fault> {
-        Ok(())
-    }
-
     fn source(&self, scope: &SourceScope, cancel: &Cancel) -> Result<Box<dyn Source>, Fault> {
         Ok(Box::new(source::PostgresSource::connect(&self.0, scope, cancel)?))
     }
