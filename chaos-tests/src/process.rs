@@ -58,10 +58,16 @@ impl Process {
         Some(kibibytes * 1024.0 / 1e6)
     }
 
+    /// With that of its children, ended or not.
     pub fn cpu_seconds(&self) -> Option<f64> {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id())).ok()?;
-        let ticks = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(2).map(|ticks| ticks.parse::<f64>().ok());
-        Some(ticks.sum::<Option<f64>>()? / 100.0)
+        let seconds = |id: &str| {
+            let stat = std::fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
+            let ticks = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(4).map(|ticks| ticks.parse::<f64>().ok());
+            Some(ticks.sum::<Option<f64>>()? / 100.0)
+        };
+        let id = self.id().to_string();
+        let children = std::fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
+        Some(children.split_whitespace().filter_map(seconds).sum::<f64>() + seconds(&id)?)
     }
 }
 

@@ -102,4 +102,6 @@ pub struct NodeStatus {
     pub actors: Vec<(ActorId, ActorStatus)>,
     /// The databases that it has been told are gone.
     pub retired: Vec<String>,
+    /// Sent and received on its present links to other nodes.
+    pub link_bytes: u64,
 }

@@ -1,19 +1,30 @@
 //! Benchmarks. None of them is a test: they report times, and assert only that the tables end equal.
 
+mod chart;
+mod course;
+mod latency;
+mod layouts;
 mod native;
 mod race;
+mod report;
+mod shapes;
+mod stand;
 mod triggers;
+mod wide;
 mod workload;
 
+use crate::database::Engine;
 use crate::servers::{Installation, PostgresServer};
 use anyhow::Result;
+use report::Report;
+use stand::Stand;
 use std::path::PathBuf;
 use std::time::Duration;
 use workload::Workload;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// By default, every workload that has a native peer
+    /// By default, every backlog that has a native peer
     #[arg(value_enum)]
     names: Vec<Name>,
     /// Multiplies the size of each backlog
@@ -22,9 +33,18 @@ pub struct Options {
     /// The median of this many is reported
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
     rounds: u64,
+    /// The engines for latency, pairs, shapes and layouts. By default, all
+    #[arg(long = "engine", value_enum, value_delimiter = ',')]
+    engines: Vec<Engine>,
+    /// Of the shapes and layouts, only those whose names hold this
+    #[arg(long, default_value = "", hide_default_value = true)]
+    only: String,
     /// Also write the results here
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
+    /// Draw the races with native replication here, as SVG
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -35,36 +55,69 @@ enum Name {
     Load,
     Mariadb,
     Mysql,
+    /// From commit to visible at 1,000 transactions a second, and an idle node
+    Latency,
+    /// Every engine into every other
+    Pairs,
+    /// Tables of many shapes, each at two sizes
+    Shapes,
+    /// Peers, a broadcast, a bad link and a restart, each at two sizes
+    Layouts,
     /// What Trailgate's triggers cost the application
     Triggers,
     /// The memory and CPU of a hub with 30 tills
     Hub,
 }
 
-pub fn run(binary: PathBuf, installation: &Installation, options: &Options) -> Result<()> {
-    use crate::database::Engine;
-    let (usual, mut results) =
-        ([Name::Tpcb, Name::Bulk, Name::Scatter, Name::Load, Name::Mariadb, Name::Mysql], Vec::new());
-    for name in if options.names.is_empty() { &usual[..] } else { &options.names } {
-        let mut race =
-            |workload: Workload| race::run(&binary, installation, workload, options).map(|result| results.push(result));
-        match name {
-            Name::Tpcb => race(Workload::Tpcb),
-            Name::Bulk => race(Workload::Bulk),
-            Name::Scatter => race(Workload::Scatter),
-            Name::Load => race(Workload::Load),
-            Name::Mariadb => race(Workload::Writes(Engine::Mariadb)),
-            Name::Mysql => race(Workload::Writes(Engine::Mysql)),
-            Name::Triggers => triggers::run(&binary, installation, options.rounds),
-            Name::Hub => hub(binary.clone(), installation),
-        }?;
-    }
-    options.json.iter().try_for_each(|file| Ok(std::fs::write(file, serde_json::to_vec_pretty(&results)?)?))
+/// What every benchmark is given.
+struct Bench<'a> {
+    binary: PathBuf,
+    installation: &'a Installation,
+    options: &'a Options,
+    report: Report,
 }
 
-fn hub(binary: PathBuf, installation: &Installation) -> Result<()> {
-    let server = PostgresServer::start(installation, "")?;
-    let mut usage = crate::hub::play(binary, &server.reach.create_database()?, 30, 300)?;
+impl Bench<'_> {
+    fn engines(&self) -> Vec<Engine> {
+        if self.options.engines.is_empty() { Engine::ALL.into() } else { self.options.engines.clone() }
+    }
+
+    fn stand(&self, engines: &[Engine]) -> Result<Stand> {
+        Stand::start(self.installation, engines)
+    }
+
+    fn scaled(&self, size: u64) -> u64 {
+        (size as f64 * self.options.scale) as u64
+    }
+}
+
+pub fn run(binary: PathBuf, installation: &Installation, options: &Options) -> Result<()> {
+    let usual = [Name::Tpcb, Name::Bulk, Name::Scatter, Name::Load, Name::Mariadb, Name::Mysql];
+    let bench = &mut Bench { binary, installation, options, report: Report::default() };
+    for name in if options.names.is_empty() { &usual[..] } else { &options.names } {
+        match name {
+            Name::Tpcb => race::run(bench, "tpcb", Engine::Postgres, Workload::Tpcb),
+            Name::Bulk => race::run(bench, "bulk", Engine::Postgres, Workload::Bulk),
+            Name::Scatter => race::run(bench, "scatter", Engine::Postgres, Workload::Scatter),
+            Name::Load => race::run(bench, "load", Engine::Postgres, Workload::Load),
+            Name::Mariadb => race::run(bench, "mariadb", Engine::Mariadb, Workload::Writes),
+            Name::Mysql => race::run(bench, "mysql", Engine::Mysql, Workload::Writes),
+            Name::Latency => latency::run(bench),
+            Name::Pairs => wide::pairs(bench),
+            Name::Shapes => wide::shapes(bench),
+            Name::Layouts => layouts::run(bench),
+            Name::Triggers => triggers::run(bench),
+            Name::Hub => hub(bench),
+        }?;
+    }
+    let results = bench.report.json();
+    options.json.iter().try_for_each(|file| std::fs::write(file, format!("{results:#}\n")))?;
+    Ok(options.chart.iter().try_for_each(|file| std::fs::write(file, chart::draw(&results)))?)
+}
+
+fn hub(bench: &mut Bench<'_>) -> Result<()> {
+    let server = PostgresServer::start(bench.installation, "")?;
+    let mut usage = crate::hub::play(bench.binary.clone(), &server.reach.create_database()?, 30, 300)?;
     let (node, idle) = (usage.nodes.node("hub")?, Duration::from_secs(20));
     let before = node.cpu_seconds();
     std::thread::sleep(idle);
@@ -74,13 +127,20 @@ fn hub(binary: PathBuf, installation: &Installation) -> Result<()> {
         ("300 sales and 10 prices a second", usage.trading),
         ("idle", idling),
     ] {
-        println!("{what:<34} {took:>6.1?}, with the hub at {:.1}% of a core", 100.0 * cpu / took.as_secs_f64());
+        let seconds = took.as_secs_f64();
+        let figures = [("seconds", seconds), ("cpu_percent", 100.0 * cpu / seconds), ("peak_mb", usage.peak_megabytes)];
+        bench.report.add("hub", what, &figures);
     }
-    println!("the hub peaked at {:.0} MB; all tables equal", usage.peak_megabytes);
     Ok(())
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
+/// The value below which this share of `values` lies.
+fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {
+    let mut values: Vec<f64> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    values.get((values.len() as f64 * share) as usize).copied().unwrap_or(f64::NAN)
+}
+
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    quantile(values, 0.5)
 }

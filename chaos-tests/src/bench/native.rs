@@ -61,7 +61,13 @@ impl Native {
         crate::until("the subscriber is gone", || Ok(self.source.number(active)? == 0))
     }
 
-    pub fn remove(self) -> Result<()> {
+    /// As [`super::course::Course::rest`].
+    pub fn rest(&self) -> Result<()> {
+        let advance = "SELECT pg_replication_slot_advance('native', pg_current_wal_lsn())";
+        (0..2).filter(|_| self.is_postgres()).try_for_each(|_| self.source.run(advance))
+    }
+
+    pub fn remove(&self) -> Result<()> {
         self.command("DROP SUBSCRIPTION native").and_then(|()| self.source.run("DROP PUBLICATION native"))
     }
 }

@@ -2,13 +2,12 @@
 //!
 //! The nodes are stopped while the application writes, so that only its own work is timed.
 
-use super::median;
+use super::{Bench, median};
 use crate::database::{Database, Engine};
 use crate::mesh::Mesh;
-use crate::servers::{Installation, PostgresServer};
+use crate::servers::PostgresServer;
 use crate::workload::series;
 use anyhow::Result;
-use std::path::Path;
 use std::time::Instant;
 
 const ROWS: u64 = 100_000;
@@ -32,13 +31,9 @@ fn time_writes(database: &Database, round: u64) -> Result<[f64; 3]> {
     ])
 }
 
-pub fn run(binary: &Path, installation: &Installation, rounds: u64) -> Result<()> {
+pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
     let server =
-        PostgresServer::start(installation, "shared_buffers = 1GB\nmax_wal_size = 8GB\nsynchronous_commit = off\n")?;
-    println!(
-        "microseconds a row, with no commit synced\n{:<30} {:>10} {:>16} {:>16}",
-        "", "no capture", "one-way", "peer"
-    );
+        PostgresServer::start(bench.installation, "shared_buffers = 1GB\nmax_wal_size = 8GB\nsynchronous_commit = off\n")?;
     for engine in [Engine::Postgres, Engine::Sqlite] {
         let create = || if engine == Engine::Postgres { server.reach.create_database() } else { engine.create() };
         let mut cases = Vec::new();
@@ -49,7 +44,7 @@ pub fn run(binary: &Path, installation: &Installation, rounds: u64) -> Result<()
             let mut mesh = flow
                 .map(|flow| {
                     Mesh::with_binary(
-                        binary.into(),
+                        bench.binary.clone(),
                         &[("a", &database), ("b", &create()?)],
                         &format!("[flows.main]\n{flow}"),
                     )
@@ -61,16 +56,16 @@ pub fn run(binary: &Path, installation: &Installation, rounds: u64) -> Result<()
             }
             cases.push((database, mesh, Vec::new()));
         }
-        for round in 1..=rounds {
+        for round in 1..=bench.options.rounds {
             cases
                 .iter_mut()
                 .try_for_each(|(database, _, times)| time_writes(database, round).map(|took| times.push(took)))?;
         }
         for (nth, work) in ["one-row updates", "large update", "large insert"].iter().enumerate() {
             let [plain, one_way, peer] =
-                [0, 1, 2].map(|case| median(cases[case].2.iter().map(|times| times[nth]).collect()));
-            let show = |micros: f64| format!("{micros:.1} ({:.1}x)", micros / plain);
-            println!("{:<30} {plain:>10.1} {:>16} {:>16}", format!("{engine:?}, {work}"), show(one_way), show(peer));
+                [0, 1, 2].map(|case| median(cases[case].2.iter().map(|times| times[nth])));
+            let figures = [("uncaptured_micros", plain), ("one_way_micros", one_way), ("peer_micros", peer)];
+            bench.report.add("triggers", &format!("{engine:?}, {work}"), &figures);
         }
     }
     Ok(())

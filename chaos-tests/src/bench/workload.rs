@@ -23,7 +23,7 @@ pub enum Workload {
     /// The first copy.
     Load,
     /// The transaction of sysbench's `oltp_write_only`, with uniform keys.
-    Writes(Engine),
+    Writes,
 }
 
 fn insert_events(first: u64, count: u64) -> String {
@@ -37,6 +37,16 @@ fn digits(random: &mut fastrand::Rng, groups: usize) -> String {
     (0..groups).map(|_| format!("{:011}", random.u64(..100_000_000_000))).collect::<Vec<_>>().join("-")
 }
 
+/// Digits that hardly compress, in terms of the column `n`, in any engine. Each group takes up to 12 characters.
+pub fn noise(groups: u64) -> String {
+    let group = |nth: u64| format!("((n * 2654435761 % 1000003 + {nth}) * (n + 61803398874) % 99999999977)");
+    (1..=groups).map(group).collect::<Vec<_>>().join(" || '-' || ")
+}
+
+fn table_rows(scale: f64) -> u64 {
+    (WRITES_ROWS as f64 * scale.min(1.0)) as u64
+}
+
 fn pgbench(source: &Database, transactions: u64, more: &[&str]) -> Result<()> {
     let mut pgbench = source.client("pgbench")?;
     pgbench
@@ -47,12 +57,15 @@ fn pgbench(source: &Database, transactions: u64, more: &[&str]) -> Result<()> {
         .map(drop)
 }
 
-fn write_only(source: &Database, transactions: u64, seed: u64) -> Result<()> {
+fn write_only(source: &Database, table_rows: u64, transactions: u64, seed: u64) -> Result<()> {
     let (mut session, mut random) = (source.session()?, fastrand::Rng::with_seed(seed));
+    if source.engine() == Engine::Postgres {
+        session.run("SET synchronous_commit = off")?;
+    }
     for _ in 0..transactions {
         let [a, b, c] = [(); 3].map(|()| random.u8(1..=4));
         // Each client has keys of its own, so that none can deadlock with another.
-        let [x, y, z, k] = [(); 4].map(|()| random.u64(..WRITES_ROWS / CLIENTS) * CLIENTS + seed % CLIENTS + 1);
+        let [x, y, z, k] = [(); 4].map(|()| random.u64(..table_rows / CLIENTS) * CLIENTS + seed % CLIENTS + 1);
         let [first, second, pad] = [10, 10, 5].map(|groups| digits(&mut random, groups));
         session.run(&format!(
             "BEGIN; UPDATE sbtest{a} SET k = k + 1 WHERE id = {x}; UPDATE sbtest{b} SET c = '{first}' WHERE id = {y}; \
@@ -66,7 +79,7 @@ impl Workload {
     pub fn tables(self) -> &'static [&'static str] {
         match self {
             Workload::Tpcb => &["pgbench_accounts", "pgbench_branches", "pgbench_tellers", "pgbench_history"],
-            Workload::Writes(_) => &["sbtest1", "sbtest2", "sbtest3", "sbtest4"],
+            Workload::Writes => &["sbtest1", "sbtest2", "sbtest3", "sbtest4"],
             _ => &["events"],
         }
     }
@@ -77,7 +90,7 @@ impl Workload {
             Workload::Tpcb => 1_200_000,
             Workload::Bulk | Workload::Load => EVENTS,
             Workload::Scatter => 600_000,
-            Workload::Writes(_) => 240_000,
+            Workload::Writes => 240_000,
         };
         (rows as f64 * scale) as u64
     }
@@ -86,8 +99,9 @@ impl Workload {
     pub fn create(self, database: &Database) -> Result<()> {
         match self {
             Workload::Tpcb => process::run(database.client("pgbench")?.args(["--initialize", "--init-steps=dtp"])).map(drop),
-            Workload::Writes(_) => self.tables().iter().try_for_each(|table| {
-                database.run(&format!("CREATE TABLE {table} (id int PRIMARY KEY, k int NOT NULL, c char(120) NOT NULL, pad char(60) NOT NULL, KEY (k))"))
+            Workload::Writes => self.tables().iter().try_for_each(|table| {
+                database.run(&format!("CREATE TABLE {table} (id integer NOT NULL PRIMARY KEY, k int NOT NULL, c char(120) NOT NULL, pad char(60) NOT NULL)"))?;
+ database.run(&format!("CREATE INDEX {table}_k ON {table} (k)"))
             }),
             _ => database.run(CREATE_EVENTS),
         }
@@ -99,9 +113,9 @@ impl Workload {
             Workload::Bulk => Ok(()),
             Workload::Scatter => source.run(&insert_events(1, EVENTS)),
             Workload::Load => source.run(&insert_events(1, self.rows(scale))),
-            Workload::Writes(_) => self.tables().iter().try_for_each(|table| {
-                let values = format!("n, n * 7919 % {WRITES_ROWS}, left(sha2(n, 512), 119), left(sha2(n, 256), 59)");
-                source.run(&format!("INSERT INTO {table} SELECT {values} FROM {}", series(WRITES_ROWS)))
+            Workload::Writes => self.tables().iter().try_for_each(|table| {
+                let values = format!("n, n * 7919 % {}, {}, {}", table_rows(scale), noise(10), noise(5));
+                source.run(&format!("INSERT INTO {table} SELECT {values} FROM {}", series(table_rows(scale))))
             }),
         }
     }
@@ -122,8 +136,8 @@ impl Workload {
                 )?;
                 pgbench(source, rows, &[&format!("--file={}", script.path().display())])
             }
-            Workload::Writes(_) => std::thread::scope(|threads| {
-                let client = |nth| threads.spawn(move || write_only(source, rows / 4 / CLIENTS, round * CLIENTS + nth));
+            Workload::Writes => std::thread::scope(|threads| {
+                let client = |nth| threads.spawn(move || write_only(source, table_rows(scale), rows / 4 / CLIENTS, round * CLIENTS + nth));
                 let clients: Vec<_> = (0..CLIENTS).map(client).collect();
                 clients.into_iter().try_for_each(|client| client.join().map_err(|_| anyhow!("a client panicked"))?)
             }),
@@ -132,7 +146,7 @@ impl Workload {
 
     /// The same for two databases only if they hold the same rows.
     pub fn digest(self, database: &Database) -> Result<Vec<String>> {
-        let hash = if let Workload::Writes(_) = self {
+        let hash = if self == Workload::Writes {
             "crc32(concat_ws(' ', id, k, c, pad))"
         } else {
             "hashtextextended(t::text, 0)"

@@ -115,6 +115,10 @@ impl MysqlServer {
         self.process.take().map_or(Ok(()), |mut process| process.stop(signal).map(drop))
     }
 
+    pub fn cpu_seconds(&self) -> Option<f64> {
+        self.process.as_ref()?.cpu_seconds()
+    }
+
     pub fn resume(&mut self) -> Result<()> {
         let (log, engine) = (self.folder().join("log"), self.reach.engine);
         let mut server = unprivileged(Command::new(mysql_install::server(engine)?), self.folder());

@@ -109,6 +109,10 @@ impl PostgresServer {
         self.process.take().map_or(Ok(()), |mut process| process.stop(signal).map(drop))
     }
 
+    pub fn cpu_seconds(&self) -> Option<f64> {
+        self.process.as_ref()?.cpu_seconds()
+    }
+
     pub fn resume(&mut self) -> Result<()> {
         let log = self.folder().join("log");
         let mut postgres = unprivileged(self.reach.installation.command("postgres"), self.folder());

@@ -116,8 +116,13 @@ impl<'a> Statuses<'a> {
 
     fn json(&self) -> serde_json::Value {
         let nodes = self.nodes.iter().map(|(name, status)| {
-            let version = status.as_ref().ok().map(|status| &status.version);
-            json!({ "name": name, "reachable": status.is_ok(), "version": version, "fault": status.as_ref().err() })
+            json!({
+                "name": name,
+                "reachable": status.is_ok(),
+                "version": status.as_ref().ok().map(|status| &status.version),
+                "link_bytes": status.as_ref().ok().map(|status| status.link_bytes),
+                "fault": status.as_ref().err(),
+            })
         });
         let actors = self.actors().into_iter().map(|(node, actor)| {
             let (status, route) = (self.of(&actor), actor.route());

@@ -67,6 +67,15 @@ impl Peers {
         peer.live().cloned().ok_or_else(|| peer.fault.clone().unwrap_or_else(not_yet))
     }
 
+    /// Sent and received on the present connections.
+    pub fn bytes(&self) -> u64 {
+        let both_ways = |connection: &Connection| {
+            let stats = connection.stats();
+            stats.udp_tx.bytes + stats.udp_rx.bytes
+        };
+        self.0.values().map(|peer| peer.borrow().connections.iter().map(both_ways).sum::<u64>()).sum()
+    }
+
     /// Waits for a link, telling `waiting` each reason why there is none.
     pub async fn wait_for(&self, node: &str, waiting: impl Fn(Fault)) -> Result<Connection, Fault> {
         let mut changes = self.get(node)?.subscribe();

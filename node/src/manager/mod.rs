@@ -229,7 +229,7 @@ impl Handler<Report> for Manager {
         failpoint("manager.report");
         let actors = self.children.iter().map(|(id, child)| (id.clone(), self.site.complete(id, child.status.get())));
         let (version, retired) = (env!("CARGO_PKG_VERSION").into(), self.site.retired.all().into_iter().collect());
-        MessageResult(NodeStatus { version, actors: actors.collect(), retired })
+        MessageResult(NodeStatus { version, actors: actors.collect(), retired, link_bytes: self.site.peers.bytes() })
     }
 }
 
