@@ -18,12 +18,23 @@ mod peers;
 mod pump;
 mod telemetry;
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
 
-fn main() -> std::process::ExitCode {
-    // Batches pass between threads, and an allocator that keeps freed memory for the thread that freed it
-    // doubles a node's size under a large backlog. This one can be told to give it back at once.
-    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 0);
+/// Batches pass between threads, and glibc keeps a heap for each thread, which doubles a node's size under
+/// a backlog. It can be told otherwise only as a program starts, so the program starts itself again.
+fn share_one_heap() {
+    const HEAPS: &str = "MALLOC_ARENA_MAX";
+    let mut arguments = std::env::args_os();
+    if let (None, Ok(program), Some(name)) = (std::env::var_os(HEAPS), std::env::current_exe(), arguments.next()) {
+        // This returns only if it fails, and then the node is merely larger.
+        let _ = Command::new(program).arg0(name).args(arguments).env(HEAPS, "1").exec();
+    }
+}
+
+fn main() -> ExitCode {
+    if cfg!(target_env = "gnu") {
+        share_one_heap();
+    }
     cli::main()
 }

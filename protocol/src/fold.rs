@@ -102,7 +102,9 @@ impl<'a> Net<'a> {
 
 #[derive(Default)]
 struct Pending<'a> {
-    by_key: HashMap<Cow<'a, [u8]>, Net<'a>>,
+    /// Indexes into `nets`, which keeps what is hashed and sorted small.
+    by_key: HashMap<Cow<'a, [u8]>, usize>,
+    nets: Vec<Net<'a>>,
     /// While a keyed table has had only inserts, each above the last, they need no map.
     ascending: Vec<Row<'a>>,
     highest: Cow<'a, [u8]>,
@@ -131,13 +133,18 @@ impl<'a> Pending<'a> {
                     return true;
                 }
                 if !self.ascending.is_empty() {
-                    let net = |new: Row<'a>| Some((new.key(columns)?, Net::first(Change::Insert { new })));
-                    self.by_key.extend(std::mem::take(&mut self.ascending).into_iter().filter_map(net));
+                    self.by_key
+                        .extend(self.ascending.iter().zip(0..).filter_map(|(new, nth)| Some((new.key(columns)?, nth))));
+                    self.nets = std::mem::take(&mut self.ascending)
+                        .into_iter()
+                        .map(|new| Net::first(Change::Insert { new }))
+                        .collect();
                 }
                 match self.by_key.entry(key) {
-                    Entry::Occupied(mut net) => return net.get_mut().then(change),
-                    Entry::Vacant(unseen) => unseen.insert(Net::first(change)),
+                    Entry::Occupied(nth) => return self.nets[*nth.get()].then(change),
+                    Entry::Vacant(unseen) => unseen.insert(self.nets.len()),
                 };
+                self.nets.push(Net::first(change));
             }
             (Folding::Multiset | Folding::Inserts, Change::Insert { new }) => self.added.push(new.into()),
             (Folding::Multiset, Change::Delete { old }) if old.is_complete() => self.removed.push(old),
@@ -151,15 +158,16 @@ impl<'a> Pending<'a> {
     }
 
     fn flush(&mut self, table: Slot, steps: &mut Vec<Step<'a>>) {
-        let Pending { by_key, ascending, added: mut inserts, removed, .. } = std::mem::take(self);
+        let Pending { by_key, mut nets, ascending, added: mut inserts, removed, .. } = std::mem::take(self);
         inserts.extend(ascending.into_iter().map(RowBuf::from));
         let (mut deletes, mut updates) = (cancel(removed, &mut inserts), Vec::new());
-        let mut nets: Vec<_> = by_key.into_iter().map(|(key, net)| (sort_prefix(&key), key, net)).collect();
+        let mut order: Vec<_> = by_key.iter().map(|(key, nth)| (sort_prefix(key), key, *nth)).collect();
         // Key order walks the target's index from one end to the other.
-        nets.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| a.1.cmp(&b.1)));
-        for (_, _, net) in nets {
+        order.sort_unstable();
+        for (_, _, nth) in order {
+            let net = &mut nets[nth];
             deletes.extend(net.deleted.map(RowBuf::from));
-            match net.written {
+            match net.written.take() {
                 Some((SetAction::Update, row)) => updates.push(row),
                 Some((_, row)) => inserts.push(row),
                 None => {}

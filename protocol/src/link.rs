@@ -4,6 +4,7 @@
 //! [`Request`], and each reply on it is a `Result<_, Fault>`. A frame is a big-endian `u32` length and a
 //! bincode message; a batch or a chunk follows the message that announces it, as a frame of its own.
 
+use crate::chunk::Form;
 use crate::custody::Standing;
 use crate::fault::Fault;
 use crate::peers::{Conflicts, Positions};
@@ -96,7 +97,7 @@ pub enum RouteRequest {
     /// The reply is a [`SnapshotHandle`], which is good for as long as this stream is open.
     Snapshot,
     /// The replies are [`Feed`]s, each announcing a chunk of rows.
-    Copy { snapshot: u64, table: Table },
+    Copy { snapshot: u64, table: Table, form: Form },
     /// Between peers. The reply is a [`PeerStanding`].
     Standing { with_now: bool },
     /// From a group's seed, for tables that it lacks: share these. The reply is empty.

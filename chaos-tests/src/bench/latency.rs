@@ -81,7 +81,8 @@ fn measure(bench: &mut Bench<'_>, engine: Engine) -> Result<()> {
     compare::equal(&source, &course.databases[1])?;
 
     course.start().and_then(|()| course.nodes.wait())?;
-    let mut used = || ["d0", "d1"].map(|name| course.nodes.node(name).ok()?.cpu_seconds()).map(|s| s.unwrap_or(f64::NAN));
+    let mut used =
+        || ["d0", "d1"].map(|name| course.nodes.node(name).ok()?.cpu_seconds()).map(|s| s.unwrap_or(f64::NAN));
     let before = used();
     std::thread::sleep(IDLE);
     let busiest = used().iter().zip(before).map(|(after, before)| after - before).fold(0.0, f64::max);

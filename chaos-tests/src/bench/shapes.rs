@@ -56,26 +56,38 @@ pub fn all(engine: Engine) -> Vec<Shape> {
     };
     let many = |each: &dyn Fn(u64) -> String| (1..=97).map(each).collect::<Vec<_>>().join(", ");
     let (uuid, make_uuid, large, make_large) = match engine {
-        Engine::Postgres => {
-            ("uuid", "md5(n::text)::uuid", "text", "(SELECT string_agg(md5(n || '.' || g), '') FROM generate_series(1, 3200) g)")
+        Engine::Postgres => (
+            "uuid",
+            "md5(n::text)::uuid",
+            "text",
+            "(SELECT string_agg(md5(n || '.' || g), '') FROM generate_series(1, 3200) g)",
+        ),
+        Engine::Sqlite => {
+            ("text", "printf('%08x-%027d', n * 2654435761 % 4294967291, n)", "text", "hex(randomblob(51200))")
         }
-        Engine::Sqlite => ("text", "printf('%08x-%027d', n * 2654435761 % 4294967291, n)", "text", "hex(randomblob(51200))"),
         _ => ("char(36)", "md5(n)", "mediumtext", "repeat(sha2(n, 512), 800)"),
     };
     let keyed = ", PRIMARY KEY (id)";
     let wide = shape(
         "100 columns",
-        &format!("id bigint NOT NULL, {}", many(&|at| format!("c{at} {}", if at % 2 == 0 { "bigint" } else { "varchar(20)" }))),
+        &format!(
+            "id bigint NOT NULL, {}",
+            many(&|at| format!("c{at} {}", if at % 2 == 0 { "bigint" } else { "varchar(20)" }))
+        ),
         &format!("n, {}", many(&|at| format!("{}(n * {at} % 9973)", if at % 2 == 0 { "" } else { "'w' || " }))),
         keyed,
     );
     let child = "id bigint NOT NULL, parent bigint, code varchar(60)";
     let child_values = format!("n, 1 + (n - 1 - (n - 1) % {CHILDREN}) / {CHILDREN}, {}", noise(2));
-    let cascades = ", PRIMARY KEY (id), UNIQUE (parent, id), FOREIGN KEY (parent) REFERENCES parents (id) ON DELETE CASCADE";
+    let cascades =
+        ", PRIMARY KEY (id), UNIQUE (parent, id), FOREIGN KEY (parent) REFERENCES parents (id) ON DELETE CASCADE";
     vec![
         plain(),
         Shape { size: 5_000, ..wide },
-        Shape { size: 100, ..shape("100 KB values", &format!("id bigint NOT NULL, body {large}"), &format!("n, {make_large}"), keyed) },
+        Shape {
+            size: 100,
+            ..shape("100 KB values", &format!("id bigint NOT NULL, body {large}"), &format!("n, {make_large}"), keyed)
+        },
         shape("text keys", "id varchar(60) NOT NULL", &format!("'customer-' || {}", noise(2)), keyed),
         shape("UUID keys", &format!("id {uuid} NOT NULL"), make_uuid, keyed),
         shape(
@@ -146,7 +158,8 @@ impl Shape {
             Writes::HotRow => vec!["UPDATE t SET v = v + 1 WHERE id = 1".into(); size as usize],
             Writes::KeyChanges => vec![format!("UPDATE t SET id = id + {size}")],
             Writes::Cascades => {
-                let parent = |id| [format!("DELETE FROM parents WHERE id = {id}"), format!("INSERT INTO parents VALUES ({id})")];
+                let parent =
+                    |id| [format!("DELETE FROM parents WHERE id = {id}"), format!("INSERT INTO parents VALUES ({id})")];
                 (1..=size.div_ceil(CHILDREN)).flat_map(parent).chain([self.insert("t", size, round)]).collect()
             }
         };

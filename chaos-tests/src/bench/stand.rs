@@ -26,7 +26,8 @@ impl Stand {
         let mut stand = Self::default();
         for &engine in engines {
             if engine == Engine::Postgres {
-                stand.postgres = (0..2).map(|_| PostgresServer::start(installation, POSTGRES)).collect::<Result<_>>()?;
+                stand.postgres =
+                    (0..2).map(|_| PostgresServer::start(installation, POSTGRES)).collect::<Result<_>>()?;
             } else if engine.is_mysql_family() {
                 crate::servers::provide_mysql(engine)?;
                 // The target syncs, and keeps a binlog or not, as its engine does by default.

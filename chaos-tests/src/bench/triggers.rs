@@ -32,8 +32,10 @@ fn time_writes(database: &Database, round: u64) -> Result<[f64; 3]> {
 }
 
 pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
-    let server =
-        PostgresServer::start(bench.installation, "shared_buffers = 1GB\nmax_wal_size = 8GB\nsynchronous_commit = off\n")?;
+    let server = PostgresServer::start(
+        bench.installation,
+        "shared_buffers = 1GB\nmax_wal_size = 8GB\nsynchronous_commit = off\n",
+    )?;
     for engine in [Engine::Postgres, Engine::Sqlite] {
         let create = || if engine == Engine::Postgres { server.reach.create_database() } else { engine.create() };
         let mut cases = Vec::new();
@@ -62,8 +64,7 @@ pub(super) fn run(bench: &mut Bench<'_>) -> Result<()> {
                 .try_for_each(|(database, _, times)| time_writes(database, round).map(|took| times.push(took)))?;
         }
         for (nth, work) in ["one-row updates", "large update", "large insert"].iter().enumerate() {
-            let [plain, one_way, peer] =
-                [0, 1, 2].map(|case| median(cases[case].2.iter().map(|times| times[nth])));
+            let [plain, one_way, peer] = [0, 1, 2].map(|case| median(cases[case].2.iter().map(|times| times[nth])));
             let figures = [("uncaptured_micros", plain), ("one_way_micros", one_way), ("peer_micros", peer)];
             bench.report.add("triggers", &format!("{engine:?}, {work}"), &figures);
         }

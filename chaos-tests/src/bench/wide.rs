@@ -1,10 +1,10 @@
 //! Work that has no native peer: every pair of engines, and tables of many shapes.
 
+use super::Bench;
 use super::course::{Course, MARKER, Timing, mark};
 use super::shapes::{self, Shape};
 use super::stand::{Side, Stand};
 use super::workload::Workload;
-use super::Bench;
 use crate::database::Engine;
 use anyhow::Result;
 

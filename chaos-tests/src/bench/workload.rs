@@ -137,7 +137,10 @@ impl Workload {
                 pgbench(source, rows, &[&format!("--file={}", script.path().display())])
             }
             Workload::Writes => std::thread::scope(|threads| {
-                let client = |nth| threads.spawn(move || write_only(source, table_rows(scale), rows / 4 / CLIENTS, round * CLIENTS + nth));
+                let client = |nth| {
+                    threads
+                        .spawn(move || write_only(source, table_rows(scale), rows / 4 / CLIENTS, round * CLIENTS + nth))
+                };
                 let clients: Vec<_> = (0..CLIENTS).map(client).collect();
                 clients.into_iter().try_for_each(|client| client.join().map_err(|_| anyhow!("a client panicked"))?)
             }),

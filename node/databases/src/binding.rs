@@ -139,6 +139,11 @@ impl<E: Clone> Binding<E> {
         }
     }
 
+    /// Whether every cell is written, and as it is.
+    pub fn is_verbatim(&self) -> bool {
+        !self.same_type.contains(&false) && self.written().count() == self.columns.len()
+    }
+
     /// The key's columns in the order in which a version table has them.
     pub fn version_key(&self) -> Vec<usize> {
         crate::versions::key_order(&self.table)

@@ -23,7 +23,7 @@ pub use conflicts::{ConflictLog, KEPT_CONFLICTS, KEPT_VALUE_BYTES};
 pub use ledger::{Ledger, LoadedTable, Progress, TextRow};
 pub use roster::{Member, Roster};
 pub use source::{LogSink, Origin, Snapshot, Source, SourceScope, Survey};
-pub use target::{Captured, Presence, Rehearsal, Target, TargetScope, WriteFault, is_clash};
+pub use target::{Captured, NativeLoad, Presence, Rehearsal, Target, TargetScope, WriteFault, is_clash};
 pub use versions::{Found, SharedTable, Versions, version_row};
 
 use secrecy::{ExposeSecret, SecretString};

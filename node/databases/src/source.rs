@@ -2,6 +2,7 @@
 
 use crate::Findings;
 use std::sync::Arc;
+use trailgate_protocol::chunk::Form;
 use trailgate_protocol::cutter::Cutter;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::position::{History, Position};
@@ -93,7 +94,13 @@ pub trait LogSink {
 pub trait Snapshot: Send + Sync {
     fn position(&self) -> Position;
     /// Gives `emit` the rows as packed chunks. The fault is transient if the table has changed since.
-    fn read(&self, table: &Table, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> Result<(), Fault>;
+    fn read(&self, table: &Table, form: Form, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> Result<(), Fault>;
+}
+
+pub(crate) fn only_cells(form: Form) -> Result<(), Fault> {
+    (form == Form::Cells)
+        .then_some(())
+        .ok_or_else(|| Fault::transient("rows were asked for in a form that this engine lacks"))
 }
 
 pub(crate) fn changed_during_load(table: &Table) -> Fault {

@@ -4,6 +4,7 @@ use crate::binding::find_name;
 use crate::sql::{join, literal, quote};
 use crate::{ConflictLog, Findings, Ledger, Roster, SourceScope, TextRow, Versions};
 use std::sync::Arc;
+use trailgate_protocol::chunk::Chunk;
 use trailgate_protocol::column_rule::ColumnRule;
 use trailgate_protocol::fault::{Fault, Recovery};
 use trailgate_protocol::fold::{Folding, Slot, Step};
@@ -147,6 +148,16 @@ pub trait Target: Ledger + Roster + ConflictLog + Versions + Send {
 
     /// Updates the rows whose keys are there, and inserts the others.
     fn merge(&mut self, table: Slot, rows: &[RowBuf<'_>]) -> Result<(), Fault>;
+
+    /// If the table can be filled with rows in the form of the source's engine.
+    fn native_load(&mut self, _: Slot) -> Option<Box<dyn NativeLoad + '_>> {
+        None
+    }
+}
+
+pub trait NativeLoad {
+    /// Inserts the rows of every chunk that `next` gives.
+    fn insert(&mut self, next: &mut dyn FnMut() -> Result<Option<Chunk>, Fault>) -> Result<(), Fault>;
 }
 
 /// A row of `width` cells, with `cells` in the columns `wanted`.

@@ -41,15 +41,29 @@ pub(super) enum Added {
 /// Makes a route's changes into writes: as they are for a one-way route, or by their versions for a peer.
 pub(super) trait Changes<'a> {
     /// The records that follow are this batch's.
-    fn enter(&mut self, batch: &'a Contents, target: &mut dyn Target) -> Result<(), Fault>;
-    fn add(&mut self, record: Record<'a>, at: &'a str, target: &mut dyn Target) -> Result<Added, Fault>;
+    fn enter(&mut self, batch: &'a Contents);
+    fn add(&mut self, record: Record<'a>, at: &'a str, target: &mut Hand<'_>) -> Result<Added, Fault>;
     /// Writes the changes that were added since the last call. In order, a fault's step counts those changes.
     fn write(&mut self, target: &mut dyn Target) -> Result<(), WriteFault>;
 }
 
+/// The target, unless that is busy with the group before.
+pub(super) struct Hand<'s>(pub Option<&'s mut dyn Target>);
+
+impl<'s> Hand<'s> {
+    pub fn get(&mut self) -> Result<&mut (dyn Target + 's), Fault> {
+        self.0.as_deref_mut().ok_or_else(|| Fault::transient("the target is busy"))
+    }
+}
+
+/// Says that the changes which follow came by `path`, and then from the route's source.
+pub(super) fn mark(route: &Route, path: Path<'_>, target: &mut dyn Target) -> Result<(), Fault> {
+    target.mark(&path.databases().chain([route.id.from.as_str()]).collect::<Vec<_>>())
+}
+
 pub(super) struct Group<'s> {
     pub route: &'s Route,
-    pub target: &'s mut dyn Target,
+    pub target: Hand<'s>,
     pub gate: &'s mut Gate,
     pub mode: &'s Mode,
 }
@@ -85,14 +99,24 @@ impl Group<'_> {
         })
     }
 
+    /// Leaves the changes waiting, and returns the path by which they came. `None` on any fault.
+    pub fn read_only<'a>(
+        mut self,
+        batches: &'a [Contents],
+        changes: &mut impl Changes<'a>,
+    ) -> Option<(Written, Path<'a>)> {
+        let mut work = Work::default();
+        self.read(batches, changes, &mut work).ok().map(|()| (work.written, work.path))
+    }
+
     /// On a fault, `work.place` is that of the change.
     fn flush<'a>(&mut self, changes: &mut impl Changes<'a>, work: &mut Work<'a>) -> Result<(), Fault> {
         if !std::mem::take(&mut work.has_waiting) {
             return Ok(());
         }
         let places = std::mem::take(&mut work.places);
-        self.target.mark(&work.path.databases().chain([self.route.id.from.as_str()]).collect::<Vec<_>>())?;
-        changes.write(self.target).map_err(|failure| {
+        mark(self.route, work.path, self.target.get()?)?;
+        changes.write(self.target.get()?).map_err(|failure| {
             work.place = places.get(failure.step).copied().unwrap_or_default();
             failure.fault
         })
@@ -110,7 +134,7 @@ impl Group<'_> {
             if contents.header.part == 0 {
                 self.gate.enter(&contents.header.after)?;
             }
-            changes.enter(contents, self.target)?;
+            changes.enter(contents);
             for record in contents.records() {
                 match record? {
                     Record::At { position, unix_micros, path: came_by } => {
@@ -130,7 +154,7 @@ impl Group<'_> {
                             self.flush(changes, work)?;
                             work.path = path;
                         }
-                        match changes.add(change, at, self.target)? {
+                        match changes.add(change, at, &mut self.target)? {
                             Added::Change => {
                                 (work.written.changes, work.has_waiting) = (work.written.changes + 1, true);
                                 work.places.extend((*self.mode != Mode::Folded).then_some(work.place));

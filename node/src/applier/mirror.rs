@@ -1,7 +1,7 @@
 //! A one-way route's changes: folded, and written as they are.
 
 use super::cascade::{Cascader, Origin, STRIDE};
-use super::group::{Added, Changes};
+use super::group::{Added, Changes, Hand};
 use super::tables::{Mention, Tables};
 use trailgate_config::{Route, TruncatePolicy};
 use trailgate_databases::{Target, WriteFault};
@@ -35,6 +35,11 @@ impl<'a, 's> Mirror<'a, 's> {
         }
     }
 
+    /// `None` if more than steps is waiting.
+    pub fn into_steps(self) -> Option<Vec<Step<'a>>> {
+        self.cascades.is_empty().then(|| self.fold.finish())
+    }
+
     /// A run of deletes cascades together, if the same children lack them all.
     fn cascade(&mut self, origin: Origin<'a>) {
         let before = std::mem::take(&mut self.fold).finish();
@@ -54,7 +59,7 @@ impl<'a, 's> Mirror<'a, 's> {
         }
     }
 
-    fn truncated(&mut self, tables: &[TableId], at: &str, target: &mut dyn Target) -> Result<Vec<Slot>, Fault> {
+    fn truncated(&mut self, tables: &[TableId], at: &str, target: &mut Hand<'_>) -> Result<Vec<Slot>, Fault> {
         let mut slots = Vec::new();
         for &table in tables {
             let mention = &mut self.mentions[table as usize];
@@ -63,7 +68,7 @@ impl<'a, 's> Mirror<'a, 's> {
             let what = match self.route.truncate {
                 TruncatePolicy::Ignore => continue,
                 TruncatePolicy::Stop => "a table was truncated, and the flow says to stop at that",
-                TruncatePolicy::Apply if !crate::load::other_fillers(self.route, name, target)?.is_empty() => {
+                TruncatePolicy::Apply if !crate::load::other_fillers(self.route, name, target.get()?)?.is_empty() => {
                     "a table was truncated, and without `source_column` its rows cannot be told from other sources'"
                 }
                 TruncatePolicy::Apply => {
@@ -86,13 +91,12 @@ impl<'a, 's> Mirror<'a, 's> {
 }
 
 impl<'a> Changes<'a> for Mirror<'a, '_> {
-    fn enter(&mut self, batch: &'a Contents, _: &mut dyn Target) -> Result<(), Fault> {
+    fn enter(&mut self, batch: &'a Contents) {
         self.mentions = batch.tables.iter().map(|table| self.tables.mention(table)).collect();
-        Ok(())
     }
 
     #[inline]
-    fn add(&mut self, record: Record<'a>, at: &'a str, target: &mut dyn Target) -> Result<Added, Fault> {
+    fn add(&mut self, record: Record<'a>, at: &'a str, target: &mut Hand<'_>) -> Result<Added, Fault> {
         let is_unchecked = std::mem::replace(&mut self.is_unchecked, matches!(record, Record::Unchecked));
         match &record {
             &Record::Row { table, change } => {

@@ -1,8 +1,10 @@
 //! The Applier: writes one route's transactions to its target, after loading the tables that need it.
 
+mod ahead;
 mod cascade;
 mod conflicts;
 mod group;
+mod intake;
 mod mirror;
 mod peer_tables;
 mod resolver;

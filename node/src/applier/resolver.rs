@@ -5,7 +5,7 @@
 //! group is tried again with its keys locked.
 
 use super::conflicts::{self, Met};
-use super::group::{Added, Changes};
+use super::group::{Added, Changes, Hand};
 use super::peer_tables::{Bound, PeerTables, changed};
 use foldhash::HashMap;
 use trailgate_config::{LoadMode, Route};
@@ -143,14 +143,13 @@ impl<'s> Resolver<'_, 's> {
 }
 
 impl<'a> Changes<'a> for Resolver<'a, '_> {
-    fn enter(&mut self, batch: &'a Contents, _: &mut dyn Target) -> Result<(), Fault> {
+    fn enter(&mut self, batch: &'a Contents) {
         self.mentions = batch.tables.iter().map(|table| (self.tables.find(&table.name), false)).collect();
         self.batch = Some(batch);
-        Ok(())
     }
 
     #[inline]
-    fn add(&mut self, record: Record<'a>, at: &'a str, target: &mut dyn Target) -> Result<Added, Fault> {
+    fn add(&mut self, record: Record<'a>, at: &'a str, target: &mut Hand<'_>) -> Result<Added, Fault> {
         let versions = std::mem::take(&mut self.versions);
         let (Some(&id), Some(batch)) = (record.tables().first(), self.batch) else {
             self.versions = if let Record::Versions { text } = record { text } else { "" };
@@ -170,7 +169,7 @@ impl<'a> Changes<'a> for Resolver<'a, '_> {
             _ if at <= table.loaded_at.as_str() => Ok(Added::Nothing),
             Record::Row { change, .. } if !versions.is_empty() => {
                 if !std::mem::replace(is_bound, true) {
-                    table.bind(described, target)?;
+                    table.bind(described, target.get()?)?;
                 }
                 let named = |fault: Fault| fault.table(&described.name).key(name_row(described, change.subject()));
                 let (gone, write) = Write::split(change, versions).map_err(named)?;

@@ -3,7 +3,9 @@
 //! They are folded first. On any fault the group is rolled back and replayed in order, which either
 //! succeeds or finds the exact row; then all that comes before that row's transaction is committed.
 
-use super::group::{Failure, Group, Mode};
+use super::ahead::{Ahead, Folded};
+use super::group::{Failure, Group, Hand, Mode, Written, mark};
+use super::intake::Intake;
 use super::mirror::Mirror;
 use super::peer_tables::PeerTables;
 use super::resolver::Resolver;
@@ -15,23 +17,14 @@ use crate::telemetry::of_batch;
 use std::time::{Duration, Instant};
 use tokio::sync::watch;
 use trailgate_databases::{LoadedTable, Target};
-use trailgate_protocol::batch::{Batch, Contents, Header};
-use trailgate_protocol::encoding::Decompressor;
+use trailgate_protocol::batch::Contents;
 use trailgate_protocol::fault::{Fault, Recovery};
 use trailgate_protocol::gate::Gate;
 use trailgate_protocol::link::{Catalog, Start};
 use trailgate_protocol::position::{Checkpoint, Position};
 use trailgate_protocol::status::State;
 use trailgate_trail::failpoint::failpoint;
-use trailgate_trail::{Reader, TrailError};
 
-/// Shared by the routes that end at a node, down to a floor for each.
-const GROUP_BYTES: usize = 20 << 20;
-const LEAST_GROUP_BYTES: usize = 2 << 20;
-/// What a change costs in memory while it is folded, beyond its own bytes.
-const CHANGE_OVERHEAD_BYTES: usize = 128;
-const PEER_CHANGE_OVERHEAD_BYTES: usize = 640;
-const BATCH_OVERHEAD_BYTES: usize = 2048;
 /// An unfinished transaction holds locks on the target, so it is given up when its source falls silent.
 const STALL: Duration = Duration::from_secs(20);
 /// After a race with the application, a peer locks its keys before it looks at them, for this long.
@@ -54,10 +47,8 @@ pub(super) struct Streamer<'a> {
     tables: Tables,
     peer: Option<Peer<'a>>,
     committed: Checkpoint,
-    reader: Reader,
+    intake: Intake<'a>,
     appended: watch::Receiver<()>,
-    /// Read, but not part of the last group.
-    peeked: Option<Batch>,
     gate: Gate,
     mode: Mode,
     /// The changes written so far, while the target has a transaction open.
@@ -66,12 +57,6 @@ pub(super) struct Streamer<'a> {
     plan: Option<(Instant, Instant)>,
     /// Where the source's trail ended when it was last asked.
     planned_at: Option<Position>,
-    decompressor: Decompressor,
-}
-
-/// Whole transactions never share a target transaction with the start of one that may yet be voided.
-fn may_follow(last: &Header, next: &Header) -> bool {
-    if last.end.is_some() { next.end.is_some() } else { next.part > 0 }
 }
 
 impl Peer<'_> {
@@ -103,15 +88,13 @@ impl<'a> Streamer<'a> {
                 patience: Patience::default(),
             }),
             appended: site.trail.watch(),
-            reader: super::read_after(site, &committed)?,
-            peeked: None,
+            intake: Intake::after(site, &committed)?,
             gate: Gate::new(committed.bookmark.clone()),
             committed,
             mode: Mode::Folded,
             uncommitted: None,
             plan: planned_at.is_none().then(|| (Instant::now(), Instant::now())),
             planned_at,
-            decompressor: Decompressor::default(),
         })
     }
 
@@ -132,13 +115,13 @@ impl<'a> Streamer<'a> {
                     outcome => return outcome,
                 }
             }
-            let group = self.gather()?;
+            let group = self.intake.gather(&self.committed)?;
             if group.is_empty() {
                 self.idle()?;
             } else if group.iter().any(|batch| self.must_plan_before(batch)) {
                 self.rollback()?;
                 return self.worker.insist(|| load::fetch_catalog(self.site, self.worker, Start::Known));
-            } else if let Err(failure) = self.apply(&group) {
+            } else if let Err(failure) = self.apply_on(group) {
                 self.recover(failure)?;
             }
         }
@@ -158,34 +141,6 @@ impl<'a> Streamer<'a> {
             None => State::Running,
         };
         self.worker.status.advance(state, &self.committed.history, Some(&self.committed.bookmark), changes);
-    }
-
-    fn gather(&mut self) -> Result<Vec<Contents>, Fault> {
-        let (mut group, mut bytes) = (Vec::<Contents>::new(), 0);
-        let budget = (GROUP_BYTES / self.site.routes_here.max(1)).max(LEAST_GROUP_BYTES);
-        while let Some(batch) = self.next_batch()? {
-            let header = batch.header();
-            let overhead = if self.peer.is_some() { PEER_CHANGE_OVERHEAD_BYTES } else { CHANGE_OVERHEAD_BYTES };
-            bytes += header.record_bytes as usize + header.changes as usize * overhead + BATCH_OVERHEAD_BYTES;
-            if group.last().is_some_and(|last| bytes > budget || !may_follow(&last.header, header)) {
-                self.peeked = Some(batch);
-                break;
-            }
-            let mut contents = batch.unpack(&mut self.decompressor)?;
-            self.site.route.source_column.iter().try_for_each(|column| column.add_to_batch(&mut contents))?;
-            group.push(contents);
-        }
-        Ok(group)
-    }
-
-    fn next_batch(&mut self) -> Result<Option<Batch>, Fault> {
-        match self.peeked.take().map_or_else(|| self.reader.read(), |peeked| Ok(Some(peeked))) {
-            Err(error @ (TrailError::Damaged { .. } | TrailError::Gone(_))) => {
-                super::refetch_trail(self.site, &self.committed)?;
-                Err(Fault::transient("the collected trail is damaged, and will be fetched again").cause(error))
-            }
-            outcome => Ok(outcome?),
-        }
     }
 
     /// Returns whether anything was appended in time.
@@ -228,12 +183,92 @@ impl<'a> Streamer<'a> {
     /// Goes back to the checkpoint, in the target and in the trail.
     fn start_over(&mut self) -> Result<(), Fault> {
         self.rollback()?;
-        self.peeked = None;
-        self.reader = super::read_after(self.site, &self.committed)?;
+        self.intake = Intake::after(self.site, &self.committed)?;
         Ok(())
     }
 
+    /// Whether to fold the next group while the target writes this one. A peer weighs its changes against
+    /// what the target holds, and so cannot.
+    fn looks_ahead(&self) -> bool {
+        let is_plain = self.peer.is_none() && !self.site.route.place.closes_ring;
+        is_plain
+            && self.mode == Mode::Folded
+            && self.plan.is_none()
+            && self.intake.has_more()
+            && !self.worker.cancel.is_cancelled()
+    }
+
+    /// Applies `group`, and those that follow for as long as there is a backlog.
+    fn apply_on(&mut self, mut group: Vec<Contents>) -> Result<(), Failure> {
+        if !self.looks_ahead() {
+            return self.apply(&group);
+        }
+        // A fold borrows its batches, so two buffers take turns.
+        let mut other = Vec::new();
+        let mut ahead = Ahead::fold(&self.site.route, &mut self.tables, &self.gate, &group);
+        loop {
+            let Some(next) = self.apply_ahead(ahead, &mut other)? else { return Ok(()) };
+            let Some(next) = self.apply_ahead(next, &mut group)? else { return Ok(()) };
+            ahead = next;
+        }
+    }
+
+    /// Returns the next group, if that has been read into `buffer` meanwhile.
+    fn apply_ahead<'n>(
+        &mut self,
+        group: Ahead<'_>,
+        buffer: &'n mut Vec<Contents>,
+    ) -> Result<Option<Ahead<'n>>, Failure> {
+        buffer.clear();
+        let Some(Folded { steps, path, written, gate }) = group.folded else {
+            return self.apply(group.batches).map(|()| None);
+        };
+        let (mut next, looks_ahead) = (None, self.looks_ahead());
+        self.within_transaction(group.batches, |streamer| {
+            let Self { site, target, tables, intake, committed, .. } = streamer;
+            streamer.gate = gate;
+            let (route, gate) = (&site.route, &streamer.gate);
+            let fold_next = || {
+                let buffer = buffer;
+                *buffer = intake.gather(committed)?;
+                Ok(Ahead::fold(route, tables, gate, buffer))
+            };
+            let outcome = std::thread::scope(|threads| {
+                let folding = looks_ahead.then(|| threads.spawn(fold_next));
+                if written.changes > 0 {
+                    mark(route, path, *target)?;
+                    target.write(&steps).map_err(|failure| failure.fault)?;
+                }
+                let folded =
+                    folding.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+                folded.transpose().map(|folded| next = folded)
+            });
+            outcome.map(|()| written).map_err(|fault| Failure { fault, after: committed.position().clone() })
+        })?;
+        Ok(next)
+    }
+
     fn apply(&mut self, group: &[Contents]) -> Result<(), Failure> {
+        self.within_transaction(group, |streamer| {
+            let Self { site, target, tables, peer, gate, mode, .. } = streamer;
+            let (route, is_ordered) = (&site.route, *mode != Mode::Folded);
+            let reader = Group { route, target: Hand(Some(&mut **target)), gate, mode };
+            match peer {
+                None => reader.write(group, &mut Mirror::new(route, tables, is_ordered)),
+                Some(peer) => {
+                    let locks = peer.locks_keys();
+                    reader.write(group, &mut Resolver::new(route, &mut peer.tables, is_ordered, locks))
+                }
+            }
+        })
+    }
+
+    /// Begins if the group starts a transaction, has `write` write it, and commits if it ends one.
+    fn within_transaction(
+        &mut self,
+        group: &[Contents],
+        write: impl FnOnce(&mut Self) -> Result<Written, Failure>,
+    ) -> Result<(), Failure> {
         let (Some(first), Some(last)) = (group.first(), group.last()) else { return Ok(()) };
         let _span = of_batch(tracing::debug_span!("apply", batches = group.len()), last.header.id).entered();
         let after = self.committed.position().clone();
@@ -241,17 +276,9 @@ impl<'a> Streamer<'a> {
         if first.header.part == 0 {
             self.begin().map_err(whole)?;
         }
-        let changes = self.uncommitted.get_or_insert(0);
-        let (route, is_ordered) = (&self.site.route, self.mode != Mode::Folded);
-        let reader = Group { route, target: &mut *self.target, gate: &mut self.gate, mode: &self.mode };
-        let written = match &mut self.peer {
-            None => reader.write(group, &mut Mirror::new(route, &mut self.tables, is_ordered)),
-            Some(peer) => {
-                let locks = peer.locks_keys();
-                reader.write(group, &mut Resolver::new(route, &mut peer.tables, is_ordered, locks))
-            }
-        }?;
-        *changes += written.changes;
+        self.uncommitted.get_or_insert(0);
+        let written = write(self)?;
+        *self.uncommitted.get_or_insert(0) += written.changes;
         if written.found_new_table {
             self.plan.get_or_insert_with(|| (Instant::now(), Instant::now()));
         }

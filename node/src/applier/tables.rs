@@ -1,6 +1,7 @@
 //! The tables that a route has loaded, and whether a change to one of them is to be applied.
 
 use super::cascade::Link;
+use super::group::Hand;
 use foldhash::HashMap;
 use trailgate_config::Selection;
 use trailgate_databases::{LoadedTable, Target};
@@ -102,7 +103,7 @@ impl Tables {
         &mut self,
         mention: &mut Mention<'_>,
         position: &str,
-        target: &mut dyn Target,
+        target: &mut Hand<'_>,
     ) -> Result<Option<&(Slot, Folding)>, Fault> {
         let Some(index) = mention.known.filter(|_| self.lacks(mention, position)) else { return Ok(None) };
         let known = &mut self.known[index];
@@ -114,7 +115,7 @@ impl Tables {
                 ));
             }
             if known.bound.is_none() {
-                known.bound = Some(target.bind(&known.table)?);
+                known.bound = Some(target.get()?.bind(&known.table)?);
             }
             mention.is_checked = true;
         }

@@ -2,8 +2,9 @@
 
 use super::{Stream, lost};
 use crate::identity::{Credentials, Holder};
+use quinn::congestion::BbrConfig;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use quinn::{Connection, ConnectionError, TransportConfig, VarInt};
+use quinn::{Connection, ConnectionError, MtuDiscoveryConfig, TransportConfig, VarInt};
 use rustls::pki_types::CertificateDer;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
@@ -18,6 +19,8 @@ const IDLE_TIMEOUT_MILLIS: u32 = 10_000;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 const MAX_STREAMS: u32 = 1024;
+/// For paths with jumbo frames. Ten datagrams go out in one write, which must stay under 64 KB.
+const LARGEST_DATAGRAM_BYTES: u16 = 6400;
 const SOCKET_BUFFER_BYTES: usize = 2 << 20;
 
 #[derive(Clone)]
@@ -35,7 +38,8 @@ pub struct Greeted {
 }
 
 fn transport() -> Arc<TransportConfig> {
-    let mut transport = TransportConfig::default();
+    let (mut transport, mut discovery) = (TransportConfig::default(), MtuDiscoveryConfig::default());
+    discovery.upper_bound(LARGEST_DATAGRAM_BYTES);
     transport
         .keep_alive_interval(Some(KEEP_ALIVE))
         .max_idle_timeout(Some(VarInt::from_u32(IDLE_TIMEOUT_MILLIS).into()))
@@ -44,6 +48,8 @@ fn transport() -> Arc<TransportConfig> {
         .send_window(2 * u64::from(STREAM_WINDOW_BYTES))
         .max_concurrent_bidi_streams(MAX_STREAMS.into())
         .max_concurrent_uni_streams(0u32.into())
+        .mtu_discovery_config(Some(discovery))
+        .congestion_controller_factory(Arc::new(BbrConfig::default()))
         .datagram_receive_buffer_size(None);
     transport.into()
 }
@@ -86,6 +92,7 @@ impl Endpoint {
         // With these two, a restarted node can tell its peers at once that their old connections are dead.
         let mut config = quinn::EndpointConfig::new(Arc::new(credentials.derive_key("stateless reset")));
         config.cid_generator(|| Box::new(quinn_proto::RandomConnectionIdGenerator::new(8)));
+        config.max_udp_payload_size(LARGEST_DATAGRAM_BYTES).map_err(|error| failed(&error))?;
         let quic =
             bind(listen).and_then(|socket| quinn::Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime)));
         let mut quic = quic.map_err(|error| failed(&error))?;

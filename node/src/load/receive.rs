@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::time::Instant;
 use trailgate_config::LoadMode;
 use trailgate_databases::{Progress, Target};
-use trailgate_protocol::chunk::Chunk;
+use trailgate_protocol::chunk::{Chunk, Form};
 use trailgate_protocol::custody::CustodyError;
 use trailgate_protocol::encoding::Decompressor;
 use trailgate_protocol::fault::{Fault, Recovery};
@@ -254,15 +254,28 @@ impl Lane<'_> {
         fill: Fill,
         landing: Option<&TableName>,
     ) -> Result<(), Fault> {
-        let are_counted = landing.is_none();
-        let (route, request) =
-            (&self.site.route, RouteRequest::Copy { snapshot: self.snapshot.id, table: table.clone() });
-        let own = if route.peering.is_some() { self.target.describe(landing.unwrap_or(&table.name))? } else { None };
+        let Self { site, worker, target, snapshot, index, decompressor } = self;
+        let (route, are_counted) = (&site.route, landing.is_none());
+        let own = if route.peering.is_some() { target.describe(landing.unwrap_or(&table.name))? } else { None };
         let spellings = own.map(|own| Spellings::new(table, &own.table)).unwrap_or_default();
-        let mut stream = self.worker.wait(self.worker.peers.ask_source(route, request))?;
-        while let Some(packed) = self.worker.wait(stream.receiver.data())? {
-            let chunk = Chunk::unpack(&packed, &mut self.decompressor)?;
-            drop(packed);
+        let is_as_it_was = fill != Fill::Merge && route.source_column.is_none() && spellings.are_free();
+        let native = is_as_it_was.then(|| target.native_load(slot)).flatten();
+        let form = if native.is_some() { Form::Native } else { Form::Cells };
+        let request = RouteRequest::Copy { snapshot: snapshot.id, table: table.clone(), form };
+        let (mut stream, mut count) = (worker.wait(worker.peers.ask_source(route, request))?, None);
+        let mut next = || {
+            if let Some(count) = count.take() {
+                worker.status.update(|status| status.load[*index].rows += if are_counted { count } else { 0 });
+                failpoint("load.after_chunk");
+            }
+            let Some(packed) = worker.wait(stream.receiver.data())? else { return Ok(None) };
+            Ok(Some(Chunk::unpack(&packed, decompressor).inspect(|chunk| count = Some(chunk.count))?))
+        };
+        if let Some(mut native) = native {
+            return native.insert(&mut next).map_err(|fault| super::explain_clash(route, fault));
+        }
+        drop(native);
+        while let Some(chunk) = next()? {
             let own = |row| route.source_column.as_ref().map_or(RowBuf::from(row), |column| column.add_to_row(row));
             let mut rows: Vec<RowBuf<'_>> = chunk.rows(table.columns.len())?.into_iter().map(own).collect();
             match are_counted {
@@ -270,16 +283,12 @@ impl Lane<'_> {
                 // The tombstone of a misspelt key must not land on the key that is spelt right.
                 false => rows.retain(|row| spellings.check(table, row.row()).is_ok()),
             }
-            let count = if are_counted { rows.len() as u64 } else { 0 };
             match fill {
-                Fill::Merge => self.target.merge(slot, &rows)?,
-                _ => self
-                    .target
+                Fill::Merge => target.merge(slot, &rows)?,
+                _ => target
                     .write(&[Step::Set { table: slot, action: SetAction::Insert, rows }])
                     .map_err(|failure| super::explain_clash(route, failure.fault))?,
             }
-            self.worker.status.update(|status| status.load[self.index].rows += count);
-            failpoint("load.after_chunk");
         }
         Ok(())
     }

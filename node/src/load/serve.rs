@@ -9,6 +9,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use trailgate_config::Route;
 use trailgate_databases::{Cancel, Snapshot};
+use trailgate_protocol::chunk::Form;
 use trailgate_protocol::custody::Standing;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::link::{Catalog, Feed, SnapshotHandle, Start};
@@ -124,7 +125,7 @@ impl LoadServer {
         Ok(())
     }
 
-    pub async fn copy(&self, snapshot: u64, table: Table, stream: &mut Stream) -> Result<(), Fault> {
+    pub async fn copy(&self, snapshot: u64, table: Table, form: Form, stream: &mut Stream) -> Result<(), Fault> {
         let held = self.snapshots.borrow().get(&snapshot).and_then(Weak::upgrade);
         let held = held.ok_or_else(|| Fault::transient("the load's snapshot is gone"))?;
         if !self.route.selection.includes(&table.name) && !held.version_tables.contains(&table.name) {
@@ -133,7 +134,7 @@ impl LoadServer {
         let (chunks, mut outbox) = tokio::sync::mpsc::channel(CHUNKS_AHEAD);
         let read = blocking(move || {
             let _span = tracing::debug_span!("read", table = %table.name).entered();
-            held.snapshot.read(&table, &mut |chunk| {
+            held.snapshot.read(&table, form, &mut |chunk| {
                 chunks.blocking_send(chunk).map_err(|_| Fault::transient("the load was given up"))
             })
         });

@@ -65,7 +65,7 @@ impl Handler<Serve> for Pump {
                 }
                 RouteRequest::Catalog { start } => load.catalog(start, &mut stream).await,
                 RouteRequest::Snapshot => load.snapshot(&mut stream).await,
-                RouteRequest::Copy { snapshot, table } => load.copy(snapshot, table, &mut stream).await,
+                RouteRequest::Copy { snapshot, table, form } => load.copy(snapshot, table, form, &mut stream).await,
                 between_peers => peers::serve(group, &route, worker, between_peers, &mut stream).await,
             };
             if let Err(fault) = outcome {

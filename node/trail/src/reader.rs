@@ -102,8 +102,9 @@ impl Reader {
     }
 
     fn in_memory(&self, index: u64) -> Option<Batch> {
-        let state = self.trail.state.lock();
+        let mut state = self.trail.state.lock();
         let first = state.tip().ok()?.next - state.tail.len() as u64;
+        state.is_kept_up_with = index >= first;
         let batch = state.tail.get(usize::try_from(index.checked_sub(first)?).ok()?)?;
         (state.generation == self.generation).then(|| batch.clone())
     }
@@ -123,7 +124,7 @@ impl Reader {
             let segment = match self.segment.take() {
                 Some((held, segment)) if held == number => segment,
                 other => {
-                    drop(other);
+                    other.into_iter().for_each(|(_, passed)| passed.leave_cache());
                     self.share(number)?
                 }
             };

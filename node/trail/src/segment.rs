@@ -127,6 +127,13 @@ impl Segment {
         disk::sync_tree(&self.folder)
     }
 
+    /// A trail is read once, so it should not push a database's pages out of the system's cache.
+    pub fn leave_cache(&self) {
+        // This is only advice.
+        #[cfg(target_os = "linux")]
+        let _ = rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed);
+    }
+
     pub fn disk_bytes(&self) -> u64 {
         self.file.metadata().map_or(0, |metadata| metadata.len())
     }

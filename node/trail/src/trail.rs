@@ -39,6 +39,8 @@ pub(crate) struct State {
     /// The newest batches, so that a reader which keeps up never waits for the disk.
     pub tail: VecDeque<Batch>,
     pub tail_bytes: usize,
+    /// Whether the latest read was of the tail.
+    pub is_kept_up_with: bool,
     pub checkpoints: Checkpoints,
     pub checkpoints_unsaved: bool,
     pub checkpoints_lost: bool,

@@ -97,6 +97,9 @@ impl Trail {
             failpoint("trail.after_seal_sync");
             manifest.sealed_at = Some(SystemTime::now());
             manifest.disk_bytes = open.segment.disk_bytes();
+            if self.state.lock().is_kept_up_with {
+                open.segment.leave_cache();
+            }
             manifest.write(open.segment.folder())
         })?;
         *open = None;

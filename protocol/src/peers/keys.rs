@@ -90,6 +90,11 @@ fn is_spelt_so(mut text: &[u8], kind: Kind, shape: &str) -> bool {
 }
 
 impl Spellings {
+    /// Whether every spelling is allowed.
+    pub fn are_free(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// `given` describes the rows that will come.
     pub fn new(given: &Table, own: &Table) -> Self {
         let own_kind = |&at: &usize| Some((at, own.columns[counterpart(own, &given.columns[at].name)?].kind));

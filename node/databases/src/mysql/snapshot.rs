@@ -12,7 +12,7 @@ use crate::source::changed_during_load;
 use crate::sql::{join, quote};
 use parking_lot::Mutex;
 use std::time::{Duration, Instant};
-use trailgate_protocol::chunk::ChunkWriter;
+use trailgate_protocol::chunk::{ChunkWriter, Form};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::position::Position;
 use trailgate_protocol::schema::Table;
@@ -128,7 +128,8 @@ impl Snapshot for MysqlSnapshot {
         self.position.clone()
     }
 
-    fn read(&self, table: &Table, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> Result<(), Fault> {
+    fn read(&self, table: &Table, form: Form, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> Result<(), Fault> {
+        crate::source::only_cells(form)?;
         let mut held = self.reader.lock();
         let mut reader = held.take().ok_or_else(|| Fault::transient("the load's snapshot is gone"))?;
         match copy(&mut reader, table, emit).and_then(|()| reader.run("ROLLBACK TO unlocked")) {

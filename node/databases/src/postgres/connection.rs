@@ -5,7 +5,7 @@ use crate::Cancel;
 use crate::ledger::TextRow;
 use crate::net::Endpoint;
 use crate::net::{Wire, shrink};
-use bytes::{BufMut, BytesMut};
+use bytes::{Buf, BufMut, BytesMut};
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::IsNull;
 use postgres_protocol::message::backend::{CommandCompleteBody, Message};
@@ -74,16 +74,53 @@ impl Connection {
 
     /// Hands every reply to `each` until the server is ready again, and then returns its first error.
     pub fn drain(&mut self, mut each: impl FnMut(Message) -> PgResult<()>) -> PgResult<()> {
+        self.drain_with(|connection| match connection.receive() {
+            Ok(message) if !matches!(message, Message::ReadyForQuery(_) | Message::ErrorResponse(_)) => {
+                each(message).map(|()| None)
+            }
+            other => Ok(Some(other)),
+        })
+    }
+
+    /// `next` returns what it has received and not dealt with.
+    #[inline]
+    fn drain_with(&mut self, mut next: impl FnMut(&mut Self) -> PgResult<Option<PgResult<Message>>>) -> PgResult<()> {
         let mut error: Option<PgError> = None;
         loop {
-            match self.receive() {
-                Ok(Message::ReadyForQuery(_)) => return error.map_or(Ok(()), Err),
-                Ok(Message::ErrorResponse(body)) => drop(error.get_or_insert(body.into())),
-                Ok(message) => each(message)?,
+            match next(self)? {
+                Some(Ok(Message::ReadyForQuery(_))) => return error.map_or(Ok(()), Err),
+                Some(Ok(Message::ErrorResponse(body))) => drop(error.get_or_insert(body.into())),
                 // A server that is going down says why before it hangs up.
-                Err(lost) => return Err(error.unwrap_or(lost)),
+                Some(Err(lost)) => return Err(error.unwrap_or(lost)),
+                _ => {}
             }
         }
+    }
+
+    /// Runs a `COPY TO STDOUT`.
+    pub fn copy_out(&mut self, sql: &str, each: impl FnMut(&[u8]) -> PgResult<()>) -> PgResult<()> {
+        frontend::query(sql, &mut self.output)?;
+        self.copied_rows(each)
+    }
+
+    /// Gives `each` the rows of a `COPY TO STDOUT`, where they lie in the buffer.
+    #[inline]
+    pub fn copied_rows(&mut self, mut each: impl FnMut(&[u8]) -> PgResult<()>) -> PgResult<()> {
+        self.drain_with(|connection| {
+            let mut rest = &connection.input[..];
+            while let Some((&[b'd', a, b, c, d], body)) = rest.split_first_chunk()
+                && let Some((row, more)) =
+                    body.split_at_checked((u32::from_be_bytes([a, b, c, d]) as usize).wrapping_sub(4))
+            {
+                each(row)?;
+                rest = more;
+            }
+            connection.input.advance(connection.input.len() - rest.len());
+            match connection.receive() {
+                Ok(Message::CopyData(row)) => each(row.data()).map(|()| None),
+                other => Ok(Some(other)),
+            }
+        })
     }
 
     pub fn collect(&mut self) -> PgResult<(Vec<TextRow>, u64)> {

@@ -1,7 +1,17 @@
-//! PostgreSQL's text forms: of a value, and of a line of COPY.
+//! PostgreSQL's forms of a value, and of a row of COPY.
 
 use super::error::{PgError, PgResult};
 use trailgate_protocol::row::Cell;
+
+pub(super) const BINARY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
+pub(super) const BINARY_TRAILER: &[u8] = b"\xff\xff";
+
+/// The row in one message of a binary COPY, if it has one.
+#[inline]
+pub(super) fn binary_row(message: &[u8]) -> Option<&[u8]> {
+    // No row starts like the header: its first two bytes would count more columns than a table can have.
+    Some(message.strip_prefix(BINARY_HEADER).unwrap_or(message)).filter(|row| *row != BINARY_TRAILER)
+}
 
 /// Puts the cell for a value in the server's text form. The load and the stream both come through here.
 #[inline]

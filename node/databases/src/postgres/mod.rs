@@ -4,6 +4,8 @@
 //! in any case, and it lets statements and COPY share one pipeline.
 
 mod backlog;
+mod binary;
+mod binary_load;
 mod catalog;
 mod connection;
 mod copy;
@@ -17,6 +19,7 @@ mod peer;
 mod pgoutput;
 mod recipe;
 mod sequences;
+mod sets;
 mod setup;
 mod snapshot;
 mod source;

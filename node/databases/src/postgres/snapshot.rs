@@ -10,9 +10,8 @@ use crate::sql::{join, quote};
 use crate::{Cancel, Snapshot};
 use parking_lot::Mutex;
 use postgres_protocol::escape::escape_literal;
-use postgres_protocol::message::{backend::Message, frontend};
 use std::sync::Arc;
-use trailgate_protocol::chunk::ChunkWriter;
+use trailgate_protocol::chunk::{ChunkWriter, Form};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::position::Position;
 use trailgate_protocol::schema::{Kind, Table};
@@ -81,19 +80,22 @@ pub(super) fn copy(
     reader: &mut Connection,
     table: &Table,
     from: &str,
+    form: Form,
     emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>,
 ) -> PgResult<()> {
     let columns = join(&table.columns, ", ", |column| quote(&column.name));
-    frontend::query(&format!("COPY (SELECT {columns} FROM {from}) TO STDOUT; COMMIT"), &mut reader.output)?;
+    let (select, mut chunks) = (format!("COPY (SELECT {columns} FROM {from}) TO STDOUT"), ChunkWriter::default());
     let is_bytes: Vec<bool> = table.columns.iter().map(|column| column.kind == Kind::Bytes).collect();
-    let mut chunks = ChunkWriter::default();
-    reader.drain(|message| match message {
-        Message::CopyData(line) => {
-            Ok(chunks.push(|out| copy::read_line(line.data(), &is_bytes, out))?.map_or(Ok(()), &mut *emit)?)
-        }
-        _ => Ok(()),
-    })?;
-    Ok(chunks.flush()?.map_or(Ok(()), emit)?)
+    let mut send = |chunk: Option<Vec<u8>>| Ok(chunk.map_or(Ok(()), &mut *emit)?);
+    match form {
+        Form::Cells => reader.copy_out(&format!("{select}; COMMIT"), |line| {
+            send(chunks.push(|out| copy::read_line(line, &is_bytes, out))?)
+        }),
+        Form::Native => reader.copy_out(&format!("{select} (FORMAT binary); COMMIT"), |message| {
+            copy::binary_row(message).map_or(Ok(()), |row| send(chunks.push_native(row)?))
+        }),
+    }?;
+    send(chunks.flush()?)
 }
 
 impl Snapshot for PostgresSnapshot {
@@ -101,11 +103,11 @@ impl Snapshot for PostgresSnapshot {
         self.position.position()
     }
 
-    fn read(&self, table: &Table, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> Result<(), Fault> {
+    fn read(&self, table: &Table, form: Form, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> Result<(), Fault> {
         let idle = self.idle_readers.lock().pop();
         let mut reader = idle.map_or_else(|| Connection::open(&self.endpoint, Purpose::Queries, &self.cancel), Ok)?;
         let from = self.lock(&mut reader, table).and_then(|from| Ok(from.ok_or_else(|| changed_during_load(table))?));
-        from.and_then(|from| copy(&mut reader, table, &from, emit))
+        from.and_then(|from| copy(&mut reader, table, &from, form, emit))
             .map_err(|error| Fault::from(error).table(&table.name))?;
         self.idle_readers.lock().push(reader);
         Ok(())

@@ -10,6 +10,7 @@ use crate::sql::quote;
 use crate::{Cancel, Findings, LogSink, Origin, Snapshot, Source, SourceScope, Survey};
 use serde::Deserialize;
 use std::sync::Arc;
+use trailgate_protocol::chunk::Form;
 use trailgate_protocol::cutter::Cutter;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::position::{History, Position};
@@ -174,7 +175,8 @@ impl Source for PostgresSource {
 
     fn preview(&mut self, table: &Table, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> Result<(), Fault> {
         self.connection.run("BEGIN")?;
-        Ok(snapshot::copy(&mut self.connection, table, &super::qualified(&table.name.schema, &table.name.name), emit)?)
+        let name = super::qualified(&table.name.schema, &table.name.name);
+        Ok(snapshot::copy(&mut self.connection, table, &name, Form::Cells, emit)?)
     }
 
     fn read_log(&mut self, cutter: &mut Cutter, sink: &mut dyn LogSink) -> Result<(), Fault> {

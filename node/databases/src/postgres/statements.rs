@@ -1,5 +1,6 @@
 //! The text of the statements that write to one target table.
 
+use super::binary::Binary;
 use super::catalog::Relation;
 use super::qualified;
 use super::types::TypeInfo;
@@ -30,6 +31,8 @@ pub(super) struct BoundTable {
     pub narrowing: Vec<usize>,
     /// The clause that picks the route's rows, where others have rows too.
     pub own_rows: String,
+    /// For each column whose values can go in binary: their form, and the OID of an array of them.
+    pub binary: Vec<Option<(Binary, u32)>>,
 }
 
 /// Which of an update's two images a parameter is taken from.
@@ -51,14 +54,23 @@ pub(super) struct Builder<'t> {
 }
 
 /// A cell as the server reads it: raw for `bytea`, and text for all else. `None` is NULL.
-#[inline]
+#[inline(always)]
 pub(super) fn encode<'c>(
     binding: &Binding<Writing>,
     column: usize,
     cell: Cell<'c>,
 ) -> Result<Option<Cow<'c, [u8]>>, Fault> {
+    match cell {
+        Cell::Null => Ok(None),
+        Cell::Absent => Err(binding.absent(column)),
+        Cell::Text(bytes) | Cell::Bytes(bytes) if binding.same_type[column] => Ok(Some(bytes.into())),
+        _ => convert(binding, column, cell),
+    }
+}
+
+fn convert<'c>(binding: &Binding<Writing>, column: usize, cell: Cell<'c>) -> Result<Option<Cow<'c, [u8]>>, Fault> {
     let kind = binding.columns[column].column.kind;
-    let store = |value: Value<'c>| {
+    binding.fit(column, cell, |value: Value<'c>| {
         Ok(Some(match value.fit(kind)? {
             Value::Null => return Ok(None),
             Value::Integer(value) => itoa::Buffer::new().format(value).as_bytes().to_vec().into(),
@@ -70,13 +82,7 @@ pub(super) fn encode<'c>(
             Value::Text(text) => text,
             Value::Bytes(bytes) => bytes.into(),
         }))
-    };
-    match cell {
-        Cell::Null => Ok(None),
-        Cell::Absent => Err(binding.absent(column)),
-        Cell::Text(bytes) | Cell::Bytes(bytes) if binding.same_type[column] => Ok(Some(bytes.into())),
-        _ => binding.fit(column, cell, store),
-    }
+    })
 }
 
 impl BoundTable {
@@ -91,7 +97,8 @@ impl BoundTable {
             .filter_map(|index| Some((index, index.columns.iter().map(comparable).collect::<Option<_>>()?)));
         let narrowing =
             indexes.min_by_key(|(index, _)| !index.is_unique).map(|(_, columns)| columns).unwrap_or_default();
-        Self { identifying: binding.identifying(), narrowing, own_rows, binding, relation }
+        let binary = binding.columns.iter().map(|target| Binary::of(target.engine.type_info.base_oid)).collect();
+        Self { identifying: binding.identifying(), narrowing, own_rows, binary, binding, relation }
     }
 
     pub fn is_keyless(&self) -> bool {
@@ -124,8 +131,8 @@ impl BoundTable {
         format!("{} ({columns})", qualified(&self.relation.schema, &self.relation.name))
     }
 
-    pub fn copy(&self) -> String {
-        format!("COPY {} FROM STDIN", self.insertion())
+    pub fn copy(&self, is_binary: bool) -> String {
+        format!("COPY {} FROM STDIN{}", self.insertion(), if is_binary { " (FORMAT binary)" } else { "" })
     }
 
     pub fn builder(&self, is_set: bool) -> Builder<'_> {
@@ -157,9 +164,7 @@ impl Builder<'_> {
     }
 
     fn arrays_with(&self, more: &str) -> String {
-        let columns = join(self.inputs.iter().zip(1..), ", ", |((_, column), number)| {
-            format!("unnest(${number}::{}[]) AS c{number}", if self.table.is_bytes(*column) { "bytea" } else { "text" })
-        });
+        let columns = join(1..=self.inputs.len(), ", ", |number| format!("unnest(${number}) AS c{number}"));
         format!("(SELECT {columns}{more}) u")
     }
 

@@ -1,5 +1,6 @@
 //! PostgreSQL as a target.
 
+use super::binary_load::BinaryLoad;
 use super::catalog::{self, Relation};
 use super::connection::{Connection, Parameter, Purpose};
 use super::create::{self, schema_for};
@@ -16,7 +17,7 @@ use crate::net::Endpoint;
 use crate::planning::is_copied;
 use crate::sql::{join, quote};
 use crate::target::{spread, unbound_slot};
-use crate::{Cancel, Findings, Presence, Rehearsal, Target, TargetScope, WriteFault};
+use crate::{Cancel, Findings, NativeLoad, Presence, Rehearsal, Target, TargetScope, WriteFault};
 use postgres_protocol::escape::escape_literal;
 use postgres_protocol::message::frontend;
 use std::sync::Arc;
@@ -366,5 +367,9 @@ impl Target for PostgresTarget {
 
     fn merge(&mut self, table: Slot, rows: &[RowBuf<'_>]) -> Result<(), Fault> {
         Pipeline::new(&mut self.connection, &self.tables, &mut self.prepared).merge(table, rows)
+    }
+
+    fn native_load(&mut self, table: Slot) -> Option<Box<dyn NativeLoad + '_>> {
+        Some(Box::new(BinaryLoad::new(&mut self.connection, self.tables.get(table.0)?)?))
     }
 }

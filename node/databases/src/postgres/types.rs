@@ -19,7 +19,7 @@ pub(super) struct TypeInfo {
     pub is_domain: bool,
     /// An extension's `=` is not on the pinned search path.
     pub equals: String,
-    base_oid: i64,
+    pub base_oid: u32,
     base_modifier: i32,
     is_textual: bool,
 }

@@ -2,14 +2,14 @@
 
 use super::catalog::Relation;
 use super::connection::{Connection, Parameter, affected_rows};
-use super::copy::write_field;
+use super::copy::{BINARY_HEADER, BINARY_TRAILER};
 use super::error::{PgError, PgResult};
+use super::sets::{self, Array, put_line, put_tuple};
 use super::statements::{BoundTable, Image, Inputs};
 use crate::WriteFault;
 use crate::ledger::TextRow;
 use crate::sql::join;
 use crate::target::{about, unbound_slot, wrong_count};
-use bytes::BufMut;
 use foldhash::HashMap;
 use postgres_protocol::message::{backend::Message, frontend};
 use std::sync::Arc;
@@ -122,7 +122,7 @@ impl<'a> Pipeline<'a> {
                 match action {
                     _ if rows.len() < MIN_SET_ROWS
                         && (*action != SetAction::Delete || rows.len() == 1 || !table.is_keyless()) => {}
-                    SetAction::Insert => return self.queue_copy(table, rows),
+                    SetAction::Insert => return self.queue_inserts(table, rows),
                     SetAction::Update => return self.queue_updates(*slot, rows),
                     SetAction::Delete if table.is_keyless() && !table.narrowing.is_empty() => {}
                     SetAction::Delete if table.is_keyless() => {
@@ -171,7 +171,7 @@ impl<'a> Pipeline<'a> {
         &mut self,
         table: &'a BoundTable,
         statement: (String, Inputs),
-        rows: impl ExactSizeIterator<Item = &'a RowBuf<'a>>,
+        rows: impl ExactSizeIterator<Item = &'a RowBuf<'a>> + Clone,
         is_counted: bool,
     ) -> PgResult<()> {
         let count = rows.len();
@@ -179,62 +179,60 @@ impl<'a> Pipeline<'a> {
         self.expect(table, is_counted.then_some(count as u64), None)
     }
 
-    /// Sends each column as one binary array. The statement is planned anew, for the table's present size.
+    /// The statement is planned anew, for the table's present size.
     fn send_set(
         &mut self,
         table: &BoundTable,
         (sql, inputs): (String, Inputs),
-        rows: impl ExactSizeIterator<Item = Row<'a>>,
+        rows: impl ExactSizeIterator<Item = Row<'a>> + Clone,
     ) -> PgResult<()> {
-        let count = rows.len();
-        let header = |(_, column): &(Image, usize)| {
-            let element_type = if table.is_bytes(*column) { 17 } else { 25 };
-            let (dimensions, may_have_nulls, lower_bound) = (1, 1, 1);
-            [dimensions, may_have_nulls, element_type, count as i32, lower_bound].map(i32::to_be_bytes).concat()
-        };
-        let mut arrays: Vec<Vec<u8>> = inputs.iter().map(header).collect();
-        for row in rows {
-            load(&mut self.new, row);
-            for (array, &(_, column)) in arrays.iter_mut().zip(&inputs) {
-                let value = table.encode(column, self.new[column]).map_err(|fault| name_row(fault, table, row))?;
-                array.put_i32(value.as_ref().map_or(-1, |value| value.len() as i32));
-                array.extend_from_slice(value.as_deref().unwrap_or_default());
-            }
-        }
-        let parameters: Vec<_> =
-            arrays.into_iter().map(|array| Parameter { is_binary: true, value: Some(array) }).collect();
-        frontend::parse("", &sql, None, &mut self.connection.output)?;
-        self.connection.queue("", &parameters)
+        let arrays = sets::arrays(table, &inputs.iter().map(|(_, column)| *column).collect::<Vec<_>>(), rows)?;
+        frontend::parse("", &sql, arrays.iter().map(|array| array.oid), &mut self.connection.output)?;
+        let parameter = |array: Array| Parameter { is_binary: true, value: Some(array.bytes) };
+        self.connection.queue("", &arrays.into_iter().map(parameter).collect::<Vec<_>>())
     }
 
-    fn queue_copy(&mut self, table: &'a BoundTable, rows: &'a [RowBuf<'a>]) -> PgResult<()> {
-        frontend::parse("", &table.copy(), None, &mut self.connection.output)?;
+    /// In binary for as long as the rows allow it, and the rest in text.
+    fn queue_inserts(&mut self, table: &'a BoundTable, rows: &'a [RowBuf<'a>]) -> PgResult<()> {
+        let has_form = table.binding.written().all(|column| table.binary[column].is_some());
+        let done = if has_form { self.queue_copy(table, rows, true)? } else { 0 };
+        if done < rows.len() { self.queue_copy(table, &rows[done..], false).map(drop) } else { Ok(()) }
+    }
+
+    /// Returns how many of `rows` it took.
+    fn queue_copy(&mut self, table: &'a BoundTable, rows: &'a [RowBuf<'a>], is_binary: bool) -> PgResult<usize> {
+        frontend::parse("", &table.copy(is_binary), None, &mut self.connection.output)?;
         self.connection.queue::<&[u8]>("", &[])?;
-        let mut lines = Vec::with_capacity(2 * SEND_BYTES);
-        for (nth, row) in rows.iter().enumerate() {
-            let mut written =
-                row.row().cells().enumerate().filter(|(column, _)| !table.binding.columns[*column].generated);
-            let encoded = written.try_for_each(|(column, cell)| {
-                write_field(table.encode(column, cell)?.as_deref(), table.is_bytes(column), &mut lines);
-                lines.push(b'\t');
-                Ok(())
-            });
-            if let Err(fault) = encoded {
-                // The caller rolls back what was sent so far.
-                frontend::copy_done(&mut self.connection.output);
-                self.expect(table, None, None)?;
-                return Err(name_row(fault, table, row.row()).into());
+        let (mut data, mut count) = (Vec::from(if is_binary { BINARY_HEADER } else { b"" }), 0);
+        for row in rows.iter().map(RowBuf::row) {
+            match if is_binary {
+                put_tuple(table, row, &mut data)
+            } else {
+                put_line(table, row, &mut data).map(|()| true)
+            } {
+                Ok(true) => count += 1,
+                Ok(false) => break,
+                Err(fault) => {
+                    // The caller rolls back what was sent so far. A binary COPY must have had its header.
+                    self.end_copy(if is_binary && data.starts_with(BINARY_HEADER) { BINARY_HEADER } else { b"" })?;
+                    return self.expect(table, None, None).and(Err(fault.into()));
+                }
             }
-            lines.pop();
-            lines.push(b'\n');
-            if lines.len() >= SEND_BYTES || nth + 1 == rows.len() {
-                frontend::CopyData::new(&lines[..])?.write(&mut self.connection.output);
-                lines.clear();
-                self.send_if_full()?;
+            if data.len() >= SEND_BYTES {
+                frontend::CopyData::new(&data[..])?.write(&mut self.connection.output);
+                data.clear();
+                self.connection.flush()?;
             }
         }
+        data.extend_from_slice(if is_binary { BINARY_TRAILER } else { b"" });
+        self.end_copy(&data)?;
+        self.expect(table, Some(count as u64), None).map(|()| count)
+    }
+
+    fn end_copy(&mut self, data: &[u8]) -> PgResult<()> {
+        frontend::CopyData::new(data)?.write(&mut self.connection.output);
         frontend::copy_done(&mut self.connection.output);
-        self.expect(table, Some(rows.len() as u64), None)
+        Ok(())
     }
 
     fn queue_row(&mut self, slot: Slot, change: Change<'a>) -> PgResult<()> {
@@ -351,10 +349,6 @@ pub(super) fn emptying(tables: &[(&Relation, &str)]) -> Vec<String> {
         true => vec![format!("TRUNCATE {}", join(tables, ", ", |(table, _)| table.only()))],
         false => tables.iter().map(|(table, own_rows)| format!("DELETE FROM {}{own_rows}", table.only())).collect(),
     }
-}
-
-fn name_row(fault: Fault, table: &BoundTable, row: Row<'_>) -> Fault {
-    about(fault, &table.binding.table, Some(SetAction::Insert.on(row)))
 }
 
 /// The server names a parameter that it cannot read by number, which gives the column.

@@ -8,7 +8,7 @@ use crate::source::changed_during_load;
 use crate::sql::{join, quote};
 use crate::{Snapshot, SourceScope};
 use parking_lot::Mutex;
-use trailgate_protocol::chunk::ChunkWriter;
+use trailgate_protocol::chunk::{ChunkWriter, Form};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::position::Position;
 use trailgate_protocol::schema::Table;
@@ -46,7 +46,8 @@ impl Snapshot for SqliteSnapshot {
         self.position.clone()
     }
 
-    fn read(&self, table: &Table, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> Result<(), Fault> {
+    fn read(&self, table: &Table, form: Form, emit: &mut dyn FnMut(Vec<u8>) -> Result<(), Fault>) -> Result<(), Fault> {
+        crate::source::only_cells(form)?;
         copy(&self.file.lock(), table, emit).map_err(|error| error.0.table(&table.name))
     }
 }
