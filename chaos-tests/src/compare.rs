@@ -1,6 +1,6 @@
 //! Whether two databases hold the same rows, duplicates counted.
 
-use crate::database::{Database, Engine, Row};
+use crate::database::{Database, Engine, Row, Session};
 use anyhow::{Result, bail};
 
 struct Column {
@@ -11,9 +11,9 @@ struct Column {
     bits: String,
 }
 
-fn columns(database: &Database, table: &str) -> Result<Vec<Column>> {
+fn columns(engine: Engine, session: &mut Session, table: &str) -> Result<Vec<Column>> {
     let bare = || table[1..table.len() - 1].replace("\"\"", "\"").replace('\'', "''");
-    let sql = match database.engine() {
+    let sql = match engine {
         Engine::Postgres => format!(
             "SELECT attname, CASE typcategory WHEN 'A' THEN 'array' ELSE \
              (SELECT typname FROM pg_type WHERE oid = coalesce(nullif(t.typbasetype, 0), t.oid)) END, '' \
@@ -39,7 +39,7 @@ fn columns(database: &Database, table: &str) -> Result<Vec<Column>> {
         let [name, kind, bits] = [0, 1, 2].map(|at| row[at].clone().unwrap_or_default());
         Column { name: format!("\"{}\"", name.replace('"', "\"\"")), kind, bits }
     };
-    Ok(database.session()?.rows(&sql)?.into_iter().map(column).collect())
+    Ok(session.rows(&sql)?.into_iter().map(column).collect())
 }
 
 /// What to select so that all of a value shows, in a form that its counterpart can have too.
@@ -78,18 +78,17 @@ fn respell(kind: &str, value: &str) -> Option<String> {
 }
 
 /// The source's rows and the target's, sorted.
-fn rows(databases: [&Database; 2], table: &str) -> Result<[Vec<Row>; 2]> {
-    let (engines, both) =
-        (databases.map(Database::engine), [columns(databases[0], table)?, columns(databases[1], table)?]);
+fn rows(engines: [Engine; 2], sessions: &mut [Session; 2], table: &str) -> Result<[Vec<Row>; 2]> {
+    let both = [columns(engines[0], &mut sessions[0], table)?, columns(engines[1], &mut sessions[1], table)?];
     if both[0].len() != both[1].len() {
         bail!("{table} differs: the source has {} columns, and the target {}", both[0].len(), both[1].len());
     }
     // The source's types say which differences are only of spelling. SQLite's say nothing.
     let typed = &both[usize::from(engines[0] == Engine::Sqlite)];
-    let read = |own: usize, other: usize| {
+    let mut read = |own: usize, other: usize| {
         let pairs = both[own].iter().zip(&both[other]);
         let list: Vec<_> = pairs.map(|(a, b)| expression([engines[own], engines[other]], a, b)).collect();
-        let mut rows = databases[own].session()?.rows(&format!("SELECT {} FROM {table}", list.join(", ")))?;
+        let mut rows = sessions[own].rows(&format!("SELECT {} FROM {table}", list.join(", ")))?;
         if engines[0] != engines[1] {
             for (value, column) in rows.iter_mut().flat_map(|row| row.iter_mut().zip(typed)) {
                 if let Some(respelt) = value.as_deref().and_then(|value| respell(&column.kind, value)) {
@@ -109,8 +108,9 @@ pub fn equal(source: &Database, target: &Database) -> Result<usize> {
     if tables.is_empty() {
         bail!("the source has no tables to compare");
     }
+    let mut sessions = [source.session()?, target.session()?];
     for table in tables {
-        let [expected, found] = rows([source, target], &table)?;
+        let [expected, found] = rows([source.engine(), target.engine()], &mut sessions, &table)?;
         if expected != found {
             let at = expected.iter().zip(&found).take_while(|(a, b)| a == b).count();
             let show = |rows: &[Row]| format!("{} rows, with {:.600}", rows.len(), format!("{:?}", rows.get(at)));

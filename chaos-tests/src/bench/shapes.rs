@@ -25,8 +25,10 @@ enum Writes {
     ManyTables,
     /// One row is updated over and over.
     HotRow,
-    /// Parents are deleted one by one between other changes, and take their children along.
+    /// Parents are deleted one by one, and take their children along. After each, a new one is inserted.
     Cascades,
+    /// The same, but each new parent has the key of the deleted one.
+    Replacements,
     /// Every key moves.
     KeyChanges,
 }
@@ -103,6 +105,11 @@ pub fn all(engine: Engine) -> Vec<Shape> {
             ", PRIMARY KEY (id), UNIQUE (code), FOREIGN KEY (parent) REFERENCES parents (id)",
         ),
         Shape { size: 4_000, writes: Writes::Cascades, ..shape("cascading deletes", child, &child_values, cascades) },
+        Shape {
+            size: 4_000,
+            writes: Writes::Replacements,
+            ..shape("replaced parents", child, &child_values, cascades)
+        },
         Shape { name: "no key", constraints: "", ..plain() },
         Shape { name: "key changes", size: 10_000, writes: Writes::KeyChanges, ..plain() },
         Shape { name: "200 and 2,000 tables", size: 200 * TABLE_ROWS, writes: Writes::ManyTables, ..plain() },
@@ -157,10 +164,20 @@ impl Shape {
             Writes::Mixed | Writes::ManyTables => self.tables(size).into_iter().flat_map(mixed).collect(),
             Writes::HotRow => vec!["UPDATE t SET v = v + 1 WHERE id = 1".into(); size as usize],
             Writes::KeyChanges => vec![format!("UPDATE t SET id = id + {size}")],
-            Writes::Cascades => {
-                let parent =
-                    |id| [format!("DELETE FROM parents WHERE id = {id}"), format!("INSERT INTO parents VALUES ({id})")];
-                (1..=size.div_ceil(CHILDREN)).flat_map(parent).chain([self.insert("t", size, round)]).collect()
+            Writes::Cascades | Writes::Replacements => {
+                let (parents, moves) = (size.div_ceil(CHILDREN), u64::from(self.writes == Writes::Cascades));
+                let [old, new] = [round - 1, round].map(|round| round * parents * moves);
+                let parent = |id: u64| {
+                    [
+                        format!("DELETE FROM parents WHERE id = {}", old + id),
+                        format!("INSERT INTO parents VALUES ({})", new + id),
+                    ]
+                };
+                let children = format!("n + {}, {new} + 1 + ", new * CHILDREN);
+                (1..=parents)
+                    .flat_map(parent)
+                    .chain([self.insert("t", size, round).replacen("n, 1 + ", &children, 1)])
+                    .collect()
             }
         };
         in_transactions(database, statements.into_iter())

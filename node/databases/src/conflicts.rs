@@ -76,6 +76,7 @@ impl<T: LedgerSql> ConflictLog for T {
             (group_of(self), self.own_table("conflicts"), self.own_table("conflict_totals"));
         let newest = self.select(&format!("SELECT max(id) FROM {table} WHERE {OF_GROUP}"), &[&cluster, &flow])?;
         let mut id: i64 = newest.iter().flatten().flatten().find_map(|id| id.parse().ok()).unwrap_or(0);
+        let expired_before = (id - KEPT_CONFLICTS as i64).to_string();
         for some in conflicts.chunks(ROWS_PER_INSERT) {
             let ids: Vec<String> = (id + 1..).take(some.len()).map(|id| id.to_string()).collect();
             let rows = join(0..some.len(), ", ", |nth| {
@@ -93,7 +94,9 @@ impl<T: LedgerSql> ConflictLog for T {
                 as i64;
         }
         let expired = (id - KEPT_CONFLICTS as i64).to_string();
-        self.change(&format!("DELETE FROM {table} WHERE {OF_GROUP} AND id <= $3"), &[&cluster, &flow, &expired])?;
+        // With no lower bound, each call would pass over all that earlier ones have deleted.
+        let expire = format!("DELETE FROM {table} WHERE {OF_GROUP} AND id > $3 AND id <= $4");
+        self.change(&expire, &[&cluster, &flow, &expired_before, &expired])?;
 
         let mut kinds: Vec<&str> = conflicts.iter().map(|conflict| conflict.kind.as_str()).collect();
         kinds.sort_unstable();

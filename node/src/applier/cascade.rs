@@ -19,7 +19,7 @@ const MAX_STRAYS: usize = 1000;
 
 #[derive(Clone)]
 pub(super) struct Link {
-    child: usize,
+    pub child: usize,
     columns: Vec<usize>,
     parent_columns: Vec<usize>,
     /// As [`Cascade::loose`].
@@ -52,6 +52,12 @@ impl Link {
             .filter_map(|(name, ignores_case)| Some((place(child_table, name)?, *ignores_case)))
             .collect();
         Self { child, columns, parent_columns, loose, on_delete: cascade.on_delete, on_update: cascade.on_update }
+    }
+
+    pub fn refers_to(&self, key: &[usize]) -> bool {
+        self.loose.is_empty()
+            && self.parent_columns.len() == key.len()
+            && key.iter().all(|column| self.parent_columns.contains(column))
     }
 
     /// Whether `change`, to a parent with this `key`, may reach children.

@@ -3,6 +3,8 @@
 use super::cascade::{Cascader, Origin, STRIDE};
 use super::group::{Added, Changes, Hand};
 use super::tables::{Mention, Tables};
+use foldhash::HashSet;
+use std::borrow::Cow;
 use trailgate_config::{Route, TruncatePolicy};
 use trailgate_databases::{Target, WriteFault};
 use trailgate_protocol::batch::Contents;
@@ -18,8 +20,17 @@ pub(super) struct Mirror<'a, 's> {
     /// Changes that cascade, each with the steps that come before it. Then comes `fold`.
     cascades: Vec<(Vec<Step<'a>>, Origin<'a>)>,
     fold: Fold<'a>,
+    /// These come last.
+    put_off: Option<PutOff<'a>>,
     /// Of the row that comes next.
     is_unchecked: bool,
+}
+
+/// Deletes that cascade. They wait for more, since looking for children takes round trips.
+struct PutOff<'a> {
+    origin: Origin<'a>,
+    /// Of the deleted rows, if other changes may overtake them.
+    keys: Option<HashSet<Cow<'a, [u8]>>>,
 }
 
 impl<'a, 's> Mirror<'a, 's> {
@@ -31,32 +42,53 @@ impl<'a, 's> Mirror<'a, 's> {
             mentions: Vec::new(),
             cascades: Vec::new(),
             fold: Fold::default(),
+            put_off: None,
             is_unchecked: false,
         }
     }
 
     /// `None` if more than steps is waiting.
     pub fn into_steps(self) -> Option<Vec<Step<'a>>> {
-        self.cascades.is_empty().then(|| self.fold.finish())
+        (self.cascades.is_empty() && self.put_off.is_none()).then(|| self.fold.finish())
     }
 
-    /// A run of deletes cascades together, if the same children lack them all.
-    fn cascade(&mut self, origin: Origin<'a>) {
-        let before = std::mem::take(&mut self.fold).finish();
-        let are_deletes = |origin: &Origin<'_>| matches!(origin.changes.first(), Some(Change::Delete { .. }));
-        let may_join = before.is_empty() && !self.is_ordered && are_deletes(&origin);
-        match self.cascades.last_mut() {
-            Some((_, last))
-                if may_join
-                    && are_deletes(last)
-                    && last.table == origin.table
-                    && last.changes.len() < STRIDE
-                    && (last.at == origin.at || last.at > self.tables.last_load.as_str()) =>
-            {
-                last.changes.extend(origin.changes)
-            }
-            _ => self.cascades.push((before, origin)),
+    /// Deletes cascade together, if the same children lack them all.
+    fn cascade(&mut self, table: usize, slot: Slot, at: &'a str, change: Change<'a>) {
+        let is_put_off = matches!(change, Change::Delete { .. }) && !self.is_ordered;
+        let may_join = |PutOff { origin, .. }: &PutOff<'_>| {
+            origin.table == table
+                && origin.changes.len() < STRIDE
+                && (origin.at == at || origin.at > self.tables.last_load.as_str())
+        };
+        if !is_put_off || !self.put_off.as_ref().is_some_and(may_join) {
+            self.settle();
         }
+        let put_off = self.put_off.get_or_insert_with(|| PutOff {
+            origin: Origin { table, slot, at, changes: Vec::new() },
+            keys: self.tables.cascades_by_key(table).then(HashSet::default),
+        });
+        put_off.origin.changes.push(change);
+        put_off.keys.iter_mut().for_each(|keys| keys.extend(change.subject().key(&self.tables.known[table].table.key)));
+        if !is_put_off {
+            self.settle();
+        }
+    }
+
+    /// Gives the deletes that were put off their place, after all that has been folded.
+    fn settle(&mut self) {
+        if let Some(PutOff { origin, .. }) = self.put_off.take() {
+            self.cascades.push((std::mem::take(&mut self.fold).finish(), origin));
+        }
+    }
+
+    /// Whether `change` may be written ahead of the deletes that were put off. It can meet their rows only
+    /// by taking a key again. For a parent that is seen here. For a child the target refuses it, and then
+    /// the group is replayed in order.
+    fn may_overtake(&self, table: Option<usize>, change: Change<'_>) -> bool {
+        let Some(PutOff { origin, keys: Some(keys) }) = &self.put_off else { return false };
+        let (Change::Insert { new } | Change::Update { new, .. }) = change else { return true };
+        let key = &self.tables.known[origin.table].table.key;
+        table != Some(origin.table) || new.key(key).is_some_and(|key| !keys.contains(&key))
     }
 
     fn truncated(&mut self, tables: &[TableId], at: &str, target: &mut Hand<'_>) -> Result<Vec<Slot>, Fault> {
@@ -100,15 +132,19 @@ impl<'a> Changes<'a> for Mirror<'a, '_> {
         let is_unchecked = std::mem::replace(&mut self.is_unchecked, matches!(record, Record::Unchecked));
         match &record {
             &Record::Row { table, change } => {
-                let mention = &mut self.mentions[table as usize];
+                let known = self.mentions[table as usize].known;
                 let cascades = |&index: &usize| {
                     let known = &self.tables.known[index];
                     !is_unchecked && known.links.iter().any(|link| link.may_follow(change, &known.table.key))
                 };
-                let parent = mention.known.filter(cascades);
+                let parent = known.filter(cascades);
+                if self.put_off.is_some() && parent.is_none() && (is_unchecked || !self.may_overtake(known, change)) {
+                    self.settle();
+                }
+                let mention = &mut self.mentions[table as usize];
                 if let Some(&(slot, ref folding)) = self.tables.destination(mention, at, target)? {
                     match parent {
-                        Some(table) => self.cascade(Origin { table, slot, at, changes: vec![change] }),
+                        Some(table) => self.cascade(table, slot, at, change),
                         None => self.fold.push(slot, if self.is_ordered { &Folding::Never } else { folding }, change),
                     }
                     return Ok(Added::Change);
@@ -117,6 +153,7 @@ impl<'a> Changes<'a> for Mirror<'a, '_> {
             Record::Truncate { tables } => {
                 let slots = self.truncated(tables, at, target)?;
                 if !slots.is_empty() {
+                    self.settle();
                     self.fold.truncate(slots);
                     return Ok(Added::Change);
                 }
@@ -130,6 +167,7 @@ impl<'a> Changes<'a> for Mirror<'a, '_> {
     }
 
     fn write(&mut self, target: &mut dyn Target) -> Result<(), WriteFault> {
+        self.settle();
         let (mut done, has_source_column) = (0, self.route.source_column.is_some());
         let after = |done: usize| move |failure: WriteFault| WriteFault { step: done + failure.step, ..failure };
         for (before, origin) in std::mem::take(&mut self.cascades) {

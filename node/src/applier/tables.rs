@@ -81,6 +81,21 @@ impl Tables {
         }
     }
 
+    /// Whether each cascade that a delete from `table` may set off, at any depth, refers to a key that has one spelling.
+    pub fn cascades_by_key(&self, table: usize) -> bool {
+        let (mut reached, mut next) = (vec![table], 0);
+        while let Some(known) = reached.get(next).map(|&table| &self.known[table]) {
+            for link in &known.links {
+                if !link.refers_to(&known.table.key) {
+                    return false;
+                }
+                reached.extend(Some(link.child).filter(|child| !reached.contains(child)));
+            }
+            next += 1;
+        }
+        true
+    }
+
     pub fn mention<'a>(&self, described: &'a Table) -> Mention<'a> {
         Mention { described, known: self.by_name.get(&described.name).copied(), is_checked: false }
     }

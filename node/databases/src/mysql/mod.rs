@@ -19,6 +19,7 @@ mod json;
 mod literal;
 mod log;
 mod peer;
+mod scan;
 mod shape;
 mod snapshot;
 mod source;

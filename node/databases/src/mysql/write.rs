@@ -9,6 +9,7 @@ use super::literal::{Stored, Writing, encode};
 use super::shape::Form;
 use crate::WriteFault;
 use crate::binding::Binding;
+use crate::ledger::TextRow;
 use crate::sql::{join, quote};
 use crate::target::{about, unbound_slot, wrong_count};
 use std::io::Write;
@@ -31,6 +32,8 @@ pub(super) struct BoundTable {
     insert: String,
     /// Ends one so that it updates the rows that are there, if the primary key is the source's key.
     upsert: Option<String>,
+    /// Finding one row takes a pass over the whole table.
+    must_scan: bool,
 }
 
 impl BoundTable {
@@ -57,12 +60,25 @@ impl BoundTable {
             ),
             upsert: (is_primary && !assigned.is_empty())
                 .then(|| format!(" ON DUPLICATE KEY UPDATE {}", join(assigned, ", ", assign))),
+            must_scan: key.is_empty() && relation.indexes.is_empty(),
             binding,
             name,
             columns,
             own_rows,
         }
     }
+}
+
+/// Where `=` would not tell all values apart: what to compare of the column, and what goes around the value.
+pub(super) fn exact_form(form: &Form, name: &str) -> Option<(String, [&'static str; 2])> {
+    let text = || format!("CAST(CONVERT({name} USING utf8mb4) AS BINARY)");
+    Some(match form {
+        Form::Json => (format!("CAST({name} AS BINARY)"), ["CAST(CAST(", " AS JSON) AS BINARY)"]),
+        Form::Geometry(_) => (format!("hex({name})"), ["hex(", ")"]),
+        Form::Char(_) => (text(), ["CAST(rtrim(", ") AS BINARY)"]),
+        Form::Varchar(_) | Form::Text(_) | Form::JsonText => (text(), ["CAST(", " AS BINARY)"]),
+        _ => return None,
+    })
 }
 
 #[derive(Clone, Copy)]
@@ -167,6 +183,7 @@ impl<'a> Pipeline<'a> {
                         self.queue(table, Expected::Affected(rows.len() as u64), None)
                     })
                 }
+                (table, SetAction::Delete) if table.must_scan => super::scan::delete(self, table, rows),
                 (table, _) => rows.iter().try_for_each(|row| self.queue_row(table, action.on(row.row()))),
             },
         }
@@ -333,26 +350,34 @@ impl<'a> Pipeline<'a> {
         for (column, cell) in row.cells().enumerate().filter(|(column, _)| columns.contains(column)) {
             let (name, stored) = (format!("{alias}{}", table.columns[column]), self.stored(table, column, cell, row)?);
             let form = &table.binding.columns[column].engine.shape.form;
-            let exact = match form {
-                Form::Json => Some(format!("CAST({name} AS BINARY) <=> CAST(CAST(# AS JSON) AS BINARY)")),
-                Form::Geometry(_) => Some(format!("hex({name}) <=> hex(#)")),
-                Form::Char(_) => {
-                    Some(format!("CAST(CONVERT({name} USING utf8mb4) AS BINARY) <=> CAST(rtrim(#) AS BINARY)"))
-                }
-                Form::Varchar(_) | Form::Text(_) | Form::JsonText => {
-                    Some(format!("CAST(CONVERT({name} USING utf8mb4) AS BINARY) <=> CAST(# AS BINARY)"))
-                }
-                _ => None,
-            };
+            let exact = exact_form(form, &name);
             let is_indexable = matches!((form, &stored), (Form::Varchar(_), Stored::Text(_)));
-            let plain = (exact.is_none() || is_indexable).then(|| format!("{name} <=> #"));
-            for (before, after) in plain.iter().chain(&exact).filter_map(|test| test.rsplit_once('#')) {
-                write!(self.sql, " AND {before}")?;
+            let plain = (exact.is_none() || is_indexable).then(|| (name.clone(), ["", ""]));
+            for (held, [before, after]) in plain.into_iter().chain(exact) {
+                write!(self.sql, " AND {held} <=> {before}")?;
                 stored.put(&mut self.sql);
                 self.sql.extend(after.bytes());
             }
         }
         Ok(())
+    }
+
+    /// Deletes up to `copies` rows that are exactly `row`.
+    pub fn queue_copies(&mut self, table: &'a BoundTable, row: Row<'a>, copies: u64) -> MyResult<()> {
+        write!(self.sql, "DELETE FROM {} WHERE ", table.name)?;
+        self.is_exactly(table, "", &table.binding.identifying(), row)?;
+        write!(self.sql, " LIMIT {copies}")?;
+        self.queue(table, Expected::Affected(copies), Some(Change::Delete { old: row }))
+    }
+
+    /// Runs a statement now, after all that is queued. Returns its first row, and how many it affected.
+    pub fn run(&mut self, sql: &[u8]) -> MyResult<(Option<TextRow>, u64)> {
+        self.send().and_then(|()| self.collect())?;
+        self.connection.execute(sql).map(|(mut rows, affected)| (rows.pop(), affected))
+    }
+
+    pub fn max_packet(&self) -> usize {
+        self.connection.max_packet
     }
 
     fn queue(&mut self, table: &'a BoundTable, expected: Expected, change: Option<Change<'a>>) -> MyResult<()> {

@@ -123,7 +123,7 @@ SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS i
           JOIN pg_class l USING (oid) JOIN pg_namespace s ON s.oid = l.relnamespace
           WHERE l.relkind <> 'p' ORDER BY l.oid) AS leaves
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-WHERE c.oid = ANY ($1::oid[]) ORDER BY 2, 3";
+WHERE c.oid = ";
 
 const FIRST_USER_OID: u32 = 16384;
 
@@ -158,7 +158,13 @@ pub(super) fn user_tables(connection: &mut Connection) -> PgResult<Vec<(u32, Tab
 }
 
 pub(super) fn relations(connection: &mut Connection, oids: impl IntoIterator<Item = u32>) -> PgResult<Vec<Relation>> {
-    connection.structs(RELATIONS, &[&oid_array(oids)])
+    // The server keeps a plan only for the form that names one table.
+    match oids.into_iter().collect::<Vec<_>>()[..] {
+        [] => Ok(Vec::new()),
+        [oid] => connection.structs(&format!("{RELATIONS}$1::oid"), &[&oid.to_string()]),
+        ref many => connection
+            .structs(&format!("{RELATIONS}ANY ($1::oid[]) ORDER BY 2, 3"), &[&oid_array(many.iter().copied())]),
+    }
 }
 
 impl Leaf {

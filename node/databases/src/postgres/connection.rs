@@ -7,12 +7,15 @@ use crate::net::Endpoint;
 use crate::net::{Wire, shrink};
 use bytes::{Buf, BufMut, BytesMut};
 use fallible_iterator::FallibleIterator;
+use foldhash::HashMap;
 use postgres_protocol::IsNull;
 use postgres_protocol::message::backend::{CommandCompleteBody, Message};
 use postgres_protocol::message::frontend::{self, BindError};
 use serde::de::DeserializeOwned;
 use std::io;
 use std::sync::Arc;
+
+const MAX_KEPT: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(super) enum Purpose<'a> {
@@ -31,6 +34,8 @@ pub(super) struct Connection {
     pub output: BytesMut,
     /// The server's major version.
     pub version: u32,
+    /// The names under which [`Self::execute`] has prepared statements.
+    pub kept: HashMap<String, String>,
 }
 
 /// One parameter of a statement.
@@ -49,7 +54,7 @@ impl Connection {
     }
 
     pub fn over(wire: Wire) -> Self {
-        Self { wire, input: BytesMut::new(), output: BytesMut::new(), version: 0 }
+        Self { wire, input: BytesMut::new(), output: BytesMut::new(), version: 0, kept: HashMap::default() }
     }
 
     pub fn flush(&mut self) -> PgResult<()> {
@@ -161,12 +166,18 @@ impl Connection {
 
     /// Returns the rows, and how many were affected.
     pub fn execute(&mut self, sql: &str, parameters: &[&str]) -> PgResult<(Vec<TextRow>, u64)> {
-        frontend::parse("", sql, None, &mut self.output)?;
+        let known = self.kept.get(sql).cloned();
+        // Planning a look at the catalogue takes ten times as long as the look.
+        let keeps = known.is_none() && !parameters.is_empty() && self.kept.len() < MAX_KEPT;
+        let name = if keeps { format!("k{:016x}", fastrand::u64(..)) } else { known.clone().unwrap_or_default() };
+        if known.is_none() {
+            frontend::parse(&name, sql, None, &mut self.output)?;
+        }
         let parameters: Vec<_> =
             parameters.iter().map(|text| Parameter { is_binary: false, value: Some(text) }).collect();
-        self.queue("", &parameters)?;
+        self.queue(&name, &parameters)?;
         frontend::sync(&mut self.output);
-        self.collect()
+        self.collect().inspect(|_| self.kept.extend(keeps.then(|| (sql.into(), name))))
     }
 
     /// The first value of the first row.

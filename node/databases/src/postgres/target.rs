@@ -111,6 +111,13 @@ impl PostgresTarget {
         Ok(Some((relation, columns)))
     }
 
+    /// Goes with a DEALLOCATE ALL.
+    fn forget_statements(&mut self) {
+        self.prepared.forget();
+        self.connection.kept.clear();
+        self.planned_at = Instant::now();
+    }
+
     fn role(&self) -> String {
         quote(&self.connection.wire.endpoint.user)
     }
@@ -257,8 +264,7 @@ impl Target for PostgresTarget {
         self.path.clear();
         let is_stale = self.planned_at.elapsed() > REPLAN_EVERY || self.prepared.len() > MAX_PREPARED;
         if is_stale {
-            self.prepared.forget();
-            self.planned_at = Instant::now();
+            self.forget_statements();
         }
         Ok(self.connection.run(if is_stale { "DEALLOCATE ALL; BEGIN" } else { "BEGIN" }).map(drop)?)
     }
@@ -269,7 +275,7 @@ impl Target for PostgresTarget {
 
     fn rollback(&mut self) -> Result<(), Fault> {
         // The server skips all that follows an error, so some statements were never prepared.
-        self.prepared.forget();
+        self.forget_statements();
         self.connection.output.clear();
         Ok(self.connection.run("ROLLBACK; DEALLOCATE ALL").map(drop)?)
     }

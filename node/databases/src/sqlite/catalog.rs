@@ -6,6 +6,7 @@ use super::{ENGINE, OWN_PREFIX, table_name};
 use crate::drift::{Capturing, Entry};
 use crate::source::cannot_capture;
 use crate::sql::{join, quote};
+use std::collections::HashMap;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::schema::{self, Column, Definition, Recipe, Table, Traits};
 
@@ -63,6 +64,18 @@ pub(super) fn user_tables(file: &File) -> SqliteResult<Vec<Listed>> {
     let mut tables = list(file, "pragma_table_list", &[])?;
     tables.retain(|table| !table.name.starts_with("sqlite_") && !table.name.starts_with(OWN_PREFIX));
     Ok(tables)
+}
+
+/// Every table's, by its name in lower case. The schema has no index, so all are read in one pass.
+pub(super) fn recipes(file: &File) -> SqliteResult<HashMap<String, Recipe>> {
+    let sql = "SELECT lower(tbl_name), type = 'table', sql FROM main.sqlite_schema \
+               WHERE type IN ('table', 'index') AND sql IS NOT NULL ORDER BY rowid";
+    let mut recipes: HashMap<String, Recipe> = HashMap::new();
+    for (table, is_table, sql) in file.rows(sql, [], |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)))? {
+        let recipe = recipes.entry(table).or_default();
+        if is_table { &mut recipe.before_rows } else { &mut recipe.after_rows }.push(sql);
+    }
+    Ok(recipes)
 }
 
 /// Names are the same in any letter case.
@@ -168,9 +181,7 @@ impl Relation {
         Table { name: table_name(&self.name), engine: ENGINE.into(), columns, key: self.key(), cascades: Vec::new() }
     }
 
-    pub fn definition(&self, file: &File) -> SqliteResult<Definition> {
-        let sql = "SELECT sql FROM main.sqlite_schema WHERE type = ?1 AND tbl_name = ?2 COLLATE NOCASE AND sql IS NOT NULL ORDER BY rowid";
-        let statements = |kind: &str| file.rows(sql, [kind, &self.name], |row| row.get(0));
+    pub fn definition(&self, file: &File, recipe: Recipe) -> SqliteResult<Definition> {
         let primary_key = if self.is_sound(&self.primary_key) { self.primary_key.clone() } else { Vec::new() };
         let indexes =
             self.indexes.iter().filter(|index| !index.is_primary || primary_key.is_empty()).filter_map(|index| {
@@ -202,7 +213,7 @@ impl Relation {
             indexes: indexes.collect(),
             primary_key,
             unlogged_columns: Vec::new(),
-            recipe: Recipe { needs: Vec::new(), before_rows: statements("table")?, after_rows: statements("index")? },
+            recipe,
             estimated_rows: self.rowid.map_or(Ok(0), |rowid| file.value::<i64>(&span(rowid), []))?.unsigned_abs(),
         })
     }

@@ -62,7 +62,7 @@ impl Versions for SqliteTarget {
 
     fn describe(&mut self, table: &TableName) -> Result<Option<Definition>, Fault> {
         let Some(relation) = self.relation(table)? else { return Ok(None) };
-        Ok(Some(relation.definition(self.file()?)?))
+        Ok(Some(relation.definition(self.file()?, Default::default())?))
     }
 
     fn check_sharing(&mut self, definition: &Definition, policy: &Policy, number: u8) -> Result<Vec<String>, Fault> {
@@ -72,7 +72,8 @@ impl Versions for SqliteTarget {
         if let Some(refusal) = relation.refusal() {
             return Err(refusal);
         }
-        let statements = relation.definition(self.file()?)?.recipe.before_rows;
+        let recipe = super::catalog::recipes(self.file()?)?.remove(&relation.name.to_ascii_lowercase());
+        let statements = recipe.unwrap_or_default().before_rows;
         if statements.iter().any(|sql| schema_sql::has_word(sql, "AUTOINCREMENT")) {
             let cause = "AUTOINCREMENT cannot be interleaved, so two peers would give one id to different rows";
             return Err(cannot_share(&name, cause, "key it by a UUID, or by ids that the application chooses"));

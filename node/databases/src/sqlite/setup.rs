@@ -14,6 +14,8 @@ use std::collections::{BTreeMap, HashMap};
 use trailgate_protocol::position::History;
 use trailgate_protocol::schema::{Table, TableName};
 
+const SCHEMA_CACHE_KILOBYTES: u32 = 32_000;
+
 pub(super) struct Setup<'a> {
     pub file: &'a File,
     pub scope: &'a SourceScope,
@@ -215,7 +217,11 @@ impl<'a> Setup<'a> {
     }
 
     fn run_all(&self, statements: &[String]) -> SqliteResult<()> {
-        statements.iter().try_for_each(|sql| self.file.run(sql))
+        // SQLite reads the whole schema for each trigger that it creates.
+        let usual: i64 = self.file.value("PRAGMA cache_size", [])?;
+        self.file.run(&format!("PRAGMA cache_size = -{SCHEMA_CACHE_KILOBYTES}"))?;
+        let outcome = statements.iter().try_for_each(|sql| self.file.run(sql));
+        outcome.and(self.file.run(&format!("PRAGMA cache_size = {usual}")))
     }
 
     pub fn run(&self) -> SqliteResult<Origin> {

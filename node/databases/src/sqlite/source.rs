@@ -44,10 +44,12 @@ impl Source for SqliteSource {
         Ok(setup.file.within("BEGIN", || {
             let (names, relations) = setup.wanted()?;
             let mut survey = Survey { names, ..Survey::default() };
+            let mut recipes = super::catalog::recipes(setup.file)?;
             for relation in relations {
+                let recipe = recipes.remove(&relation.name.to_ascii_lowercase()).unwrap_or_default();
                 match relation.refusal() {
                     Some(fault) => survey.refused.push((table_name(&relation.name), fault)),
-                    None => survey.tables.push(relation.definition(setup.file)?),
+                    None => survey.tables.push(relation.definition(setup.file, recipe)?),
                 }
             }
             Ok(survey)
