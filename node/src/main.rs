@@ -23,18 +23,24 @@ use std::process::{Command, ExitCode};
 
 /// Batches pass between threads, and glibc keeps a heap for each thread, which doubles a node's size under
 /// a backlog. It can be told otherwise only as a program starts, so the program starts itself again.
-fn share_one_heap() {
-    const HEAPS: &str = "MALLOC_ARENA_MAX";
+fn share_one_heap() -> std::io::Result<()> {
+    // glibc hides its own variable from a program that has been given capabilities, so there is a second.
+    const VARIABLES: [&str; 2] = ["MALLOC_ARENA_MAX", "TRAILGATE_HEAPS"];
     let mut arguments = std::env::args_os();
-    if let (None, Ok(program), Some(name)) = (std::env::var_os(HEAPS), std::env::current_exe(), arguments.next()) {
-        // This returns only if it fails, and then the node is merely larger.
-        let _ = Command::new(program).arg0(name).args(arguments).env(HEAPS, "1").exec();
+    match (std::env::current_exe(), arguments.next()) {
+        (Ok(program), Some(name)) if VARIABLES.iter().all(|variable| std::env::var_os(variable).is_none()) => {
+            Err(Command::new(program).arg0(name).args(arguments).envs(VARIABLES.map(|variable| (variable, "1"))).exec())
+        }
+        _ => Ok(()),
     }
 }
 
 fn main() -> ExitCode {
-    if cfg!(target_env = "gnu") {
-        share_one_heap();
+    if cfg!(target_env = "gnu")
+        && let Err(error) = share_one_heap()
+    {
+        eprintln!("error: the program cannot start itself again: {error}; set MALLOC_ARENA_MAX=1 so that it need not");
+        return 2.into();
     }
     cli::main()
 }

@@ -20,16 +20,18 @@ enum Layout {
     Conflicts,
     Broadcast,
     BadLink,
+    NarrowLink,
     /// The backlog is in the source's trail, and its node has been killed.
     Restart,
 }
 
-const LAYOUTS: [(Layout, &str); 6] = [
+const LAYOUTS: [(Layout, &str); 7] = [
     (Layout::OneWay, "one way"),
     (Layout::Peers, "peers"),
     (Layout::Conflicts, "peers, all in conflict"),
     (Layout::Broadcast, "broadcast to 10"),
     (Layout::BadLink, "100 ms and 1% loss"),
+    (Layout::NarrowLink, "100 ms at 10 Mbit/s"),
     (Layout::Restart, "restart on a trail"),
 ];
 
@@ -43,8 +45,12 @@ fn time(bench: &Bench<'_>, stand: &Stand, engine: Engine, layout: Layout, size: 
     let databases = [Ok(source)].into_iter().chain((0..targets).map(|_| stand.create(engine, side)));
     let names: Vec<String> = (1..=targets).map(|nth| format!("d{nth}")).collect();
     let flow = if are_peers { "peers = ['d0', 'd1']".into() } else { format!("from = 'd0'\nto = {names:?}") };
-    let weather = Weather { loss: [0.01; 2], delay: Duration::from_millis(50), ..Weather::default() };
-    let weather = (layout == Layout::BadLink).then_some(weather);
+    let weather = Weather { delay: Duration::from_millis(50), ..Weather::default() };
+    let weather = match layout {
+        Layout::BadLink => Some(Weather { loss: [0.01; 2], ..weather }),
+        Layout::NarrowLink => Some(Weather { bytes_per_second: 1.25e6, ..weather }),
+        _ => None,
+    };
     let course = Course::new(&bench.binary, databases.collect::<Result<_>>()?, &flow, weather)?;
     drain(bench, stand, course, |course, round| {
         let shares: &[&str] = match layout {

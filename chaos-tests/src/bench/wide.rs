@@ -27,6 +27,7 @@ pub(super) fn at_two_sizes(
         ("seconds", large.seconds),
         ("growth", large.seconds / small.seconds),
         ("rows_per_s", 10.0 * size as f64 / large.seconds),
+        ("link_mb", large.link_bytes / 1e6),
     ];
     bench.report.add(benchmark, name, &[&figures[..], &large.usage()].concat());
     Ok(())

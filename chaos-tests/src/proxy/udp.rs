@@ -15,7 +15,13 @@ pub struct Weather {
     pub delay: Duration,
     /// A further delay of up to this much, which reorders.
     pub jitter: Duration,
+    /// Each way, behind a queue that drops what would wait longer than [`QUEUE`]. Zero is no limit.
+    pub bytes_per_second: f64,
 }
+
+const QUEUE: Duration = Duration::from_millis(50);
+/// What fits an Ethernet frame.
+const LARGEST_DATAGRAM: usize = 1472;
 
 /// Where it goes out, where to, and its bytes.
 type Datagram = (Arc<UdpSocket>, SocketAddr, Vec<u8>);
@@ -28,6 +34,8 @@ struct State {
     /// By when they are due, and then by arrival.
     queue: BTreeMap<(Instant, u64), Datagram>,
     arrivals: u64,
+    /// When each direction will have sent all that it has.
+    free_at: [Instant; 2],
     /// The ports of the clients that are cut off.
     barred: Vec<u16>,
 }
@@ -47,14 +55,20 @@ fn bind(port: u16) -> std::io::Result<Arc<UdpSocket>> {
 fn forward(shared: &Shared, direction: usize, socket: &Arc<UdpSocket>, to: SocketAddr, datagram: &[u8]) {
     let state = &mut *lock(&shared.0);
     let weather = state.weather;
-    let copies = if state.random.f64() < weather.loss[direction] {
+    let sent_at = state.free_at[direction].max(Instant::now());
+    let copies = if state.random.f64() < weather.loss[direction]
+        || datagram.len() > LARGEST_DATAGRAM
+        || sent_at > Instant::now() + QUEUE
+    {
         0
     } else {
         1 + u8::from(state.random.f64() < weather.duplication)
     };
     for _ in 0..copies {
         state.arrivals += 1;
-        let due = Instant::now() + weather.delay + weather.jitter.mul_f64(state.random.f64());
+        state.free_at[direction] =
+            sent_at + Duration::try_from_secs_f64(datagram.len() as f64 / weather.bytes_per_second).unwrap_or_default();
+        let due = state.free_at[direction] + weather.delay + weather.jitter.mul_f64(state.random.f64());
         state.queue.insert((due, state.arrivals), (socket.clone(), to, datagram.into()));
     }
     shared.1.notify_one();
@@ -94,7 +108,15 @@ impl UdpProxy {
         let (port, node) = (crate::servers::free_port(), SocketAddr::from(([127, 0, 0, 1], node_port)));
         let (weather, outlets, queue, arrivals, barred) = Default::default();
         let shared = Arc::new((
-            Mutex::new(State { weather, random: fastrand::Rng::with_seed(seed), outlets, queue, arrivals, barred }),
+            Mutex::new(State {
+                weather,
+                random: fastrand::Rng::with_seed(seed),
+                outlets,
+                queue,
+                arrivals,
+                free_at: [Instant::now(); 2],
+                barred,
+            }),
             Condvar::new(),
         ));
         let (front, weak) = (bind(port)?, Arc::downgrade(&shared));

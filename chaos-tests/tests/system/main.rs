@@ -10,6 +10,7 @@ mod connections;
 mod consolidation;
 mod contract;
 mod crashes;
+mod fast_paths;
 mod history;
 mod load;
 mod mysql;

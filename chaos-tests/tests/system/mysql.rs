@@ -77,7 +77,9 @@ fn cascades_reach_every_kind_of_target(engine: Engine) -> Result<()> {
             "REPLACE INTO par VALUES (7, 7)",
         ],
         &[
+            "DELETE FROM par WHERE id = 13",
             "SET foreign_key_checks = 0",
+            "INSERT INTO kid VALUES (313, 13)",
             "DELETE FROM par WHERE id = 8",
             "UPDATE par SET id = 59 WHERE id = 9",
             "SET foreign_key_checks = 1",
@@ -91,7 +93,7 @@ fn cascades_reach_every_kind_of_target(engine: Engine) -> Result<()> {
             cluster.converge()?;
         }
         let kids = cluster.target.show("SELECT * FROM kid WHERE id NOT BETWEEN 111 AND 130")?;
-        assert_eq!(kids, "102|52 103|3 104|4 106|5 108|8 109|9 205|5", "{to:?}");
+        assert_eq!(kids, "102|52 103|3 104|4 106|5 108|8 109|9 205|5 313|13", "{to:?}");
 
         // The new copy of the parent has these changes already, and its children have yet to feel them.
         cluster.run(&["stop", "--actor", "applier"])?;

@@ -1,8 +1,8 @@
 //! A UDP socket that speaks QUIC, and the greeting with which each connection starts.
 
+use super::congestion::Tolerance;
 use super::{Stream, lost};
 use crate::identity::{Credentials, Holder};
-use quinn::congestion::BbrConfig;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{Connection, ConnectionError, MtuDiscoveryConfig, TransportConfig, VarInt};
 use rustls::pki_types::CertificateDer;
@@ -49,7 +49,7 @@ fn transport() -> Arc<TransportConfig> {
         .max_concurrent_bidi_streams(MAX_STREAMS.into())
         .max_concurrent_uni_streams(0u32.into())
         .mtu_discovery_config(Some(discovery))
-        .congestion_controller_factory(Arc::new(BbrConfig::default()))
+        .congestion_controller_factory(Arc::new(Tolerance))
         .datagram_receive_buffer_size(None);
     transport.into()
 }

@@ -1,6 +1,7 @@
 //! The link between nodes, and between an operator and a node: QUIC, with a certificate at each end.
 
 mod client;
+mod congestion;
 mod endpoint;
 mod peers;
 mod serve;

@@ -126,7 +126,7 @@ proptest! {
                 }
             }
         }
-        if let Ok(rows) = Chunk::unpack(&packed, &mut Decompressor::default()).unwrap().rows(6) {
+        if let Ok(rows) = Chunk::unpack(&packed, &mut Decompressor::default()).as_ref().map_err(drop).and_then(|chunk| chunk.rows(6).map_err(drop)) {
             prop_assert!(rows.iter().all(|row| row.cells().count() == 6));
         }
         if let Ok(request) = encoding::decode::<Request>(&raw) {

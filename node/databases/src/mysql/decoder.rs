@@ -210,7 +210,6 @@ impl<'a> Decoder<'a> {
                 Use::Versions(id) => self.version(id, Row::take(&mut &new[..], map.table.columns.len())?, cutter)?,
                 Use::Captured(table, id) => {
                     let action = action(&map.table, &mut old, &mut new, is_shared)?;
-                    let is_unchecked = is_unchecked && action != Action::Insert;
                     if is_shared {
                         self.release(cutter, |waiting| waiting.id == *id)?;
                         self.waiting.push(Waiting {

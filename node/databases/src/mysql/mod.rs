@@ -18,6 +18,7 @@ mod handshake;
 mod json;
 mod literal;
 mod log;
+mod look_up;
 mod peer;
 mod scan;
 mod shape;

@@ -2,6 +2,7 @@
 
 use super::error::MyResult;
 use super::fields::{Fields, lossy};
+use super::look_up::LookUp;
 use super::target::MysqlTarget;
 use super::version_triggers::{self, Triggers, version_table};
 use super::write::{BoundTable, Pipeline};
@@ -19,7 +20,7 @@ use trailgate_protocol::peers::{MAX_PEERS, Policy};
 use trailgate_protocol::row::Row;
 use trailgate_protocol::schema::{Definition, Kind, Recipe, Table, TableName};
 
-const ROW_IS_LOCKED: [u16; 2] = [1205, 3572];
+pub(super) const ROW_IS_LOCKED: [u16; 2] = [1205, 3572];
 /// A lock that is asked for again and again, and never waited for, cannot make the application a deadlock's victim.
 const LOCK_PATIENCE: Duration = Duration::from_millis(200);
 const PACKET_BYTES: usize = 256 << 10;
@@ -36,7 +37,7 @@ impl MysqlTarget {
     }
 
     /// Runs the statement that `make` writes for each of `rows`, and returns all the rows that they give.
-    fn for_each(
+    pub(super) fn for_each(
         &mut self,
         slot: Slot,
         rows: &[Row<'_>],
@@ -197,36 +198,7 @@ impl Versions for MysqlTarget {
         let (table, versions) =
             (self.tables.get(slot.0).ok_or_else(unbound_slot)?, quote(&self.version_table(shared).name));
         let (key, delta) = (table.binding.version_key(), shared.delta_in(&table.binding.table)?);
-        let exists = format!("t.{} IS NOT NULL", table.columns[key[0]]);
-        let held = format!(
-            "IF(v.micros > 0, concat_ws(' ', coalesce(v.\"rank\", ''), v.micros, v.origin, v.seen, ''), ''), \
-             IF({exists}, CAST(concat_ws(',', NULL{}) AS BINARY), v.totals), v.writes, concat_ws(' ', {}) FROM (SELECT 1) AS one LEFT JOIN {} AS t ON ",
-            join(&delta, "", |&column| format!(", t.{}", table.columns[column])),
-            join(0..key.len(), ", ", |nth| format!("hex(concat(v.k{nth}))")),
-            table.name
-        );
-        let found = self.for_each(slot, rows, |pipeline, table, row| {
-            write!(pipeline.sql, "SELECT {exists}, ")?;
-            pipeline.is_exactly(table, "t.", &key, row)?;
-            write!(pipeline.sql, ", {held}")?;
-            pipeline.equals(table, |column, _| format!("t.{}", table.columns[column]), &key, row)?;
-            write!(pipeline.sql, " LEFT JOIN {versions} AS v ON ")?;
-            pipeline.equals(table, |_, nth| format!("v.k{nth}"), &key, row)?;
-            Ok(write!(pipeline.sql, " FOR UPDATE NOWAIT")?)
-        })?;
-        let read = |row: TextRow| {
-            let mut values = row.into_iter().map(Option::unwrap_or_default);
-            let [exists, is_alike, versioned, totals, writes, entry] =
-                std::array::from_fn(|_| values.next().unwrap_or_default());
-            Found {
-                exists: exists == "1",
-                is_spelt_alike: is_alike == "1",
-                versioned,
-                totals,
-                entry: writes.parse().ok().zip(Some(entry)),
-            }
-        };
-        let found: Vec<Found> = found.into_iter().map(read).collect();
+        let found = LookUp { slot, versions: &versions, delta: &delta }.run(self, rows)?;
         let unversioned: Vec<Row<'_>> =
             rows.iter().zip(&found).filter(|(_, found)| locks && found.entry.is_none()).map(|(row, _)| *row).collect();
         if unversioned.is_empty() {

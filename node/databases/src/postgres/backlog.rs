@@ -149,7 +149,8 @@ fn read_stretches(reading: &mut Reading<'_>, start: Lsn) -> PgResult<bool> {
             release(reading, &mut reader.connection, &slot)?;
             released_at = Instant::now();
         }
-        idle.push(reader);
+        // They take turns, or the one that waits would keep the log from its old place on.
+        idle.insert(0, reader);
     }
     // A stream starts by decoding all that follows the slot's restart position, which would be the whole backlog
     // again. Advancing the slot passes over that at a sixth of the cost. The first pass moves the restart

@@ -177,7 +177,14 @@ impl Connection {
             parameters.iter().map(|text| Parameter { is_binary: false, value: Some(text) }).collect();
         self.queue(&name, &parameters)?;
         frontend::sync(&mut self.output);
-        self.collect().inspect(|_| self.kept.extend(keeps.then(|| (sql.into(), name))))
+        let outcome = self.collect();
+        match (keeps, &outcome) {
+            (true, Ok(_)) => drop(self.kept.insert(sql.into(), name)),
+            // It may or may not have been prepared. This goes out with the next statement.
+            (true, Err(_)) => frontend::close(b'S', &name, &mut self.output)?,
+            (false, _) => {}
+        }
+        outcome
     }
 
     /// The first value of the first row.

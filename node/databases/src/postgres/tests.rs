@@ -1,6 +1,7 @@
 //! Damaged input to each of this engine's decoders.
 
-use super::connection::{Connection, Purpose};
+use super::binary::Binary;
+use super::connection::{Connection, Parameter, Purpose};
 use super::pgoutput::{Decoder, Fields};
 use super::setup::Setup;
 use super::{Lsn, copy};
@@ -48,6 +49,60 @@ proptest! {
     }
 }
 
+fn connect() -> Connection {
+    let server = std::env::var("TRAILGATE_TEST_POSTGRES_URL").expect("run the tests with `cargo xtask test`");
+    let endpoint = Arc::new(super::endpoint::parse(server.trim_start_matches("postgres:"), "/".as_ref()).unwrap());
+    Connection::open(&endpoint, Purpose::Queries, &Cancel::default()).unwrap()
+}
+
+/// Each usual text, and texts near it: whatever is given a binary form must be what the server makes of the text.
+#[test]
+fn a_binary_form_is_the_value_that_the_server_reads_from_the_text() {
+    let moments = ["2024-02-29 23:59:59.999999+00", "0001-01-01 00:00:00", "1999-12-31 12:00:30.5+00:00"];
+    let usual: [(u32, &[&str]); 11] = [
+        (16, &["t", "0"]),
+        (21, &["-32768", "32767"]),
+        (23, &["-2147483648", "2147483647", "0"]),
+        (20, &["9223372036854775807", "-9007199254740993"]),
+        (700, &["0.1", "-3.4028235e+38", "0", "1.1754944e-38"]),
+        (701, &["0.1", "1.7976931348623157e+308", "2.2250738585072014e-308"]),
+        (1700, &["0", "-0.00010", "10000", "123456789.123456789", "00012.50"]),
+        (1082, &["2000-01-01", "1900-02-28", "9999-12-31"]),
+        (1114, &moments),
+        (1184, &moments),
+        (2950, &["a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"]),
+    ];
+    let (mut connection, mut random) = (connect(), fastrand::Rng::with_seed(1));
+    let mut read = |oid: u32, is_binary: bool, value: &[u8]| {
+        postgres_protocol::message::frontend::parse("", "SELECT $1", [oid], &mut connection.output).unwrap();
+        connection.queue("", &[Parameter { is_binary, value: Some(value) }]).unwrap();
+        postgres_protocol::message::frontend::sync(&mut connection.output);
+        connection.collect().ok().map(|(rows, _)| rows)
+    };
+    for (oid, text) in usual.iter().flat_map(|(oid, texts)| texts.iter().map(|text| (*oid, text.as_bytes()))) {
+        for nth in 0..400 {
+            let (mut near, mut form) = (text.to_vec(), Vec::new());
+            let (at, byte) = (random.usize(..text.len()), b"0123456789090+-.: eT"[random.usize(..20)]);
+            match nth % 3 {
+                _ if nth == 0 => {}
+                0 => near[at] = byte,
+                1 => near.insert(at, byte),
+                _ => drop(near.remove(at)),
+            }
+            let has_form = Binary::of(oid).unwrap().0.put(Some(&near), &mut form).is_some();
+            assert!(has_form || nth > 0, "{} has no form", near.escape_ascii());
+            if has_form {
+                let expected = read(oid, false, &near);
+                assert!(
+                    expected.is_some() && read(oid, true, &form[4..]) == expected,
+                    "{oid}: {}",
+                    near.escape_ascii()
+                );
+            }
+        }
+    }
+}
+
 fn text_field(text: &str) -> Vec<u8> {
     [b"t", &(text.len() as u32).to_be_bytes()[..], text.as_bytes()].concat()
 }
@@ -55,9 +110,7 @@ fn text_field(text: &str) -> Vec<u8> {
 /// Every cut and many flips of every kind of message, against a real catalogue.
 #[test]
 fn damaged_pgoutput_never_panics_and_never_makes_an_unreadable_batch() {
-    let server = std::env::var("TRAILGATE_TEST_POSTGRES_URL").expect("run the tests with `cargo xtask test`");
-    let endpoint = Arc::new(super::endpoint::parse(server.trim_start_matches("postgres:"), "/".as_ref()).unwrap());
-    let mut connection = Connection::open(&endpoint, Purpose::Queries, &Cancel::default()).unwrap();
+    let mut connection = connect();
     let scope = SourceScope { wants: Arc::new(|_| true), ..SourceScope::of_no_tables("c", "d") };
     connection.run("CREATE SCHEMA IF NOT EXISTS trailgate; CREATE TABLE IF NOT EXISTS trailgate.partitions (capture text, leaf oid, root oid, left_at pg_lsn)").unwrap();
 
