@@ -57,7 +57,10 @@ pub struct Route {
     pub load: LoadMode,
     pub truncate: TruncatePolicy,
     pub source_column: Option<SourceColumn>,
-    pub columns: Arc<crate::ColumnRules>,
+    pub mappings: Arc<crate::Mappings>,
+    /// A change that the target refuses is set aside, and the route goes on.
+    pub parks: bool,
+    pub delay: Duration,
     /// Set for a route between peers.
     pub peering: Option<Arc<Peering>>,
     pub place: Place,
@@ -82,6 +85,8 @@ pub struct Place {
     pub hops: usize,
     /// The other routes into its target that may write to the same tables, unless it is between peers.
     pub shares_target_with: Vec<RouteId>,
+    /// Those of them that take other hash ranges of the same source's tables.
+    pub split_with: Vec<RouteId>,
 }
 
 impl Route {
@@ -100,7 +105,7 @@ impl Route {
             .peering
             .iter()
             .flat_map(|peering| peering.patterns())
-            .chain(self.columns.patterns())
+            .chain(self.mappings.patterns())
             .cloned()
             .collect();
         Selection { tables: Some(with_rules), except: Vec::new() }.check_names(existing)
@@ -108,7 +113,29 @@ impl Route {
 
     /// What its two ends must agree on.
     pub fn terms(&self) -> String {
-        format!("{}{}", self.selection, self.peering.as_ref().map(|peering| format!("; {peering}")).unwrap_or_default())
+        let peering = self.peering.as_ref().map(|peering| format!("; {peering}")).unwrap_or_default();
+        format!("{}{peering}{}", self.selection, self.mappings.terms())
+    }
+
+    /// Every name that its tables may have, on the source or on the target.
+    pub(crate) fn reach(&self) -> Selection {
+        match (&self.selection.tables, self.mappings.rename_tables()) {
+            (_, false) => self.selection.clone(),
+            (tables, true) => Selection {
+                tables: tables.as_ref().map(|tables| tables.iter().cloned().chain(self.mappings.new_names()).collect()),
+                except: Vec::new(),
+            },
+        }
+    }
+
+    /// Whether the two take different hash ranges of every table that both may take.
+    pub(crate) fn is_split_from(&self, other: &Route) -> bool {
+        let tables = self.selection.tables.clone().unwrap_or_else(|| vec![crate::Pattern::every()]);
+        let is_apart = |pattern: &crate::Pattern| match (self.mappings.range(pattern), other.mappings.range(pattern)) {
+            (Some((own_call, own)), Some((call, theirs))) => own_call == call && own != theirs,
+            _ => !Selection { tables: Some(vec![pattern.clone()]), except: Vec::new() }.may_overlap(&other.selection),
+        };
+        self.id.from == other.id.from && tables.iter().all(is_apart)
     }
 }
 

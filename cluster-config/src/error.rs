@@ -27,6 +27,11 @@ impl Source {
         error
     }
 
+    /// As `cluster.toml:12`.
+    pub fn place(&self, span: &Range<usize>) -> String {
+        format!("{}:{}", self.name, 1 + self.masked.get(..span.start).unwrap_or_default().matches('\n').count())
+    }
+
     pub fn error(&self, span: &Range<usize>, message: impl Into<String>, help: impl Into<String>) -> ConfigError {
         self.locate(ConfigError::new(message, help), span)
     }
@@ -46,10 +51,12 @@ fn mask(line: &str) -> String {
         let value = lower[at + word.len()..].trim_start().strip_prefix('=')?;
         Some(line.len() - value.len()..content_end)
     });
+    let hash_key = lower.find("hash_key").and_then(|at| Some(at + lower[at..].find(['"', '\''])? + 1..content_end));
     let is_variable = |text: &str| text.starts_with("${") && text.find('}') == Some(text.len() - 1);
     let secret: Vec<_> = in_url
         .into_iter()
         .chain(after_keyword)
+        .chain(hash_key)
         .filter(|range| line.get(range.clone()).is_some_and(|text| !is_variable(text)))
         .collect();
     let hide = |(at, c): (usize, char)| match secret.iter().any(|range| range.contains(&at)) {
@@ -73,6 +80,10 @@ struct Report {
 impl ConfigError {
     pub fn new(message: impl Into<String>, help: impl Into<String>) -> Self {
         Self(Box::new(Report { message: message.into(), help: help.into(), place: None }))
+    }
+
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message
     }
 
     /// `name` is none of the `known` names of a `what`.

@@ -1,9 +1,10 @@
 //! The cluster file: parsed, checked, and planned into routes.
 
 mod cluster;
-mod columns;
 mod error;
 mod expand;
+mod expr;
+mod mapping;
 mod parse;
 mod paths;
 mod peers;
@@ -12,8 +13,9 @@ mod section;
 mod selection;
 
 pub use cluster::{Cluster, Database, LoadMode, Node, Place, Route, TrailLimits, TruncatePolicy};
-pub use columns::ColumnRules;
 pub use error::ConfigError;
+pub use expr::{Stamp, parse_instant};
+pub use mapping::{Collisions, HashKey, Mapping, Mappings, OnExists, OnMissing, Shaper};
 pub use peers::Peering;
 pub use selection::{Pattern, Selection};
 

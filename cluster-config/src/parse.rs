@@ -32,7 +32,7 @@ impl Cluster {
         for (name, section) in named(&top, "databases")? {
             databases.insert(name, database(&section, &nodes)?);
         }
-        let routes = crate::plan::routes(named(&top, "flows")?, &nodes, &databases)?;
+        let routes = crate::plan::routes(named(&top, "flows")?, &nodes, &databases, &folder)?;
         Ok(Self { folder, id, nodes, databases, routes, source })
     }
 }

@@ -28,8 +28,9 @@ impl<'r> Graph<'r> {
             firsts.extend(firsts.last().is_none_or(|last| last.id.flow != route.id.flow).then_some(route));
             flows.push(firsts.len() - 1);
         }
-        let row = |a: &&Route| firsts.iter().map(|b| a.selection.may_overlap(&b.selection)).collect();
-        Self { routes, leaving, flows, overlaps: firsts.iter().map(row).collect() }
+        let reaches: Vec<_> = firsts.iter().map(|route| route.reach()).collect();
+        let overlaps = reaches.iter().map(|a| reaches.iter().map(|b| a.may_overlap(b)).collect()).collect();
+        Self { routes, leaving, flows, overlaps }
     }
 
     fn overlap(&self, a: usize, b: usize) -> bool {
@@ -58,7 +59,8 @@ impl<'r> Graph<'r> {
             let last = way[way.len() - 1];
             let (here, passed) = (self.routes[last].id.to.as_str(), self.passed(&way));
             let earlier = arrivals.entry(here).or_default();
-            let is_twin = |other: &&Vec<usize>| other.iter().all(|&a| way.iter().all(|&b| self.overlap(a, b)));
+            let may_repeat = |a: usize, b: usize| self.overlap(a, b) && !self.routes[a].is_split_from(&self.routes[b]);
+            let is_twin = |other: &&Vec<usize>| other.iter().all(|&a| way.iter().all(|&b| may_repeat(a, b)));
             if let Some(twin) = earlier.iter().map(|&index| &ways[index]).find(is_twin) {
                 let (first, second) = (self.describe(twin), self.describe(&way));
                 let message =
@@ -147,8 +149,10 @@ pub(crate) fn trace(routes: &mut [Route]) -> Result<(), Refusal> {
         let shares = |(other, sharer): &(usize, &Route)| {
             sharer.id.to == route.id.to && *other != index && route.peering.is_none() && graph.overlap(index, *other)
         };
-        places[index].shares_target_with =
-            routes.iter().enumerate().filter(shares).map(|(_, r)| r.id.clone()).collect();
+        let sharers = || routes.iter().enumerate().filter(shares).map(|(_, sharer)| sharer);
+        places[index].shares_target_with = sharers().map(|sharer| sharer.id.clone()).collect();
+        let is_split = |sharer: &&Route| route.selection.may_overlap(&sharer.selection) && route.is_split_from(sharer);
+        places[index].split_with = sharers().filter(is_split).map(|sharer| sharer.id.clone()).collect();
     }
     for ((route, place), load) in routes.iter_mut().zip(places).zip(loads) {
         (route.place, route.load) = (place, load);

@@ -44,8 +44,8 @@ impl Peering {
         let default = Policy { rule: rule(flow, &peers)?.unwrap_or_default(), delta: Vec::new() };
         let mut tables = Vec::new();
         for (name, section) in flow.named_sections("table")? {
-            section.refuse(&["column"], "would leave the peers with different rows")?;
-            section.allow(&["conflict", "delta"], crate::plan::MAPPING_KEYS)?;
+            section.refuse(crate::mapping::KEYS, crate::mapping::KEYS_UNFIT_FOR_PEERS)?;
+            section.allow(&["conflict", "delta"], &[])?;
             let pattern = Pattern::parse(&name).map_err(|error| flow.source.locate(error, &section.span))?;
             let delta =
                 section.list("delta")?.unwrap_or_default().into_iter().map(|column| column.value.to_lowercase());

@@ -1,22 +1,22 @@
 //! From flows to routes.
 
 use crate::cluster::{Database, LoadMode, Node, Place, Route, TruncatePolicy};
-use crate::columns::ColumnRules;
 use crate::error::{ConfigError, Located};
+use crate::mapping::{KEYS_UNFIT_FOR_PEERS, Mappings};
 use crate::peers::Peering;
 use crate::section::Section;
 use crate::selection::{Pattern, Selection};
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 use trailgate_protocol::link::RouteId;
 use trailgate_protocol::source_column::SourceColumn;
 use wildmatch::WildMatch;
 
-const ONE_WAY_KEYS: &[&str] = &["from", "to", "source_column", "truncate"];
-const PEER_KEYS: &[&str] = &["peers", "seed", "conflict"];
-const SHARED_KEYS: &[&str] = &["tables", "except", "load", "on_error", "ddl", "table"];
-/// Of a table's section, and not yet built.
-pub(crate) const MAPPING_KEYS: &[&str] = &["target", "where", "exclude", "rename", "set", "key", "history"];
+pub(crate) const ONE_WAY_KEYS: &[&str] = &["from", "to", "source_column", "truncate", "delay", "hash_key"];
+pub(crate) const PEER_KEYS: &[&str] = &["peers", "seed", "conflict"];
+pub(crate) const SHARED_KEYS: &[&str] = &["tables", "except", "load", "on_error", "ddl", "table"];
 const LOAD_MODES: &[(&str, LoadMode)] =
     &[("empty", LoadMode::Empty), ("replace", LoadMode::Replace), ("merge", LoadMode::Merge), ("none", LoadMode::None)];
 const TRUNCATE_POLICIES: &[(&str, TruncatePolicy)] =
@@ -26,10 +26,11 @@ pub(crate) fn routes(
     flows: Vec<(String, Section<'_>)>,
     nodes: &BTreeMap<String, Node>,
     databases: &BTreeMap<String, Database>,
+    folder: &Path,
 ) -> Result<Vec<Route>, ConfigError> {
     let (mut routes, mut named_at) = (Vec::new(), Vec::new());
     for (name, section) in &flows {
-        let flow = Flow::parse(section, databases)?;
+        let flow = Flow::parse(section, databases, folder)?;
         for (from, to) in flow.pairs() {
             let route =
                 flow.route(RouteId { flow: name.clone(), from: from.value.clone(), to: to.value.clone() }, databases);
@@ -49,18 +50,25 @@ struct Flow {
     load: LoadMode,
     truncate: TruncatePolicy,
     source_column: Option<String>,
-    columns: Arc<ColumnRules>,
+    mappings: Arc<Mappings>,
+    parks: bool,
+    delay: Duration,
     peering: Option<Arc<Peering>>,
 }
 
 impl Flow {
-    fn parse(section: &Section<'_>, databases: &BTreeMap<String, Database>) -> Result<Self, ConfigError> {
-        section.allow(&[ONE_WAY_KEYS, PEER_KEYS, SHARED_KEYS].concat(), &["delay"])?;
-        section.choice("on_error", &[("stop", ())], &["park"])?;
+    fn parse(
+        section: &Section<'_>,
+        databases: &BTreeMap<String, Database>,
+        folder: &Path,
+    ) -> Result<Self, ConfigError> {
+        section.allow(&[ONE_WAY_KEYS, PEER_KEYS, SHARED_KEYS].concat(), &[])?;
+        let parks = section.choice("on_error", &[("stop", false), ("park", true)], &[])?.unwrap_or_default();
         section.choice("ddl", &[("stop", ())], &["follow", "additive", "ignore"])?;
         let is_peers = section.list("peers")?.is_some();
         let (sources, targets, peering) = if is_peers {
             section.refuse(ONE_WAY_KEYS, "has no use between `peers`")?;
+            section.refuse(if parks { &["on_error"] } else { &[] }, &format!("= \"park\" {KEYS_UNFIT_FOR_PEERS}"))?;
             let peers = ends(section, "peers", databases)?;
             let peering = Peering::parse(section, &peers)?;
             (peers, ends(section, "peers", databases)?, Some(Arc::new(peering)))
@@ -76,7 +84,9 @@ impl Flow {
             selection: selection(section, is_peers)?,
             load: section.choice("load", LOAD_MODES, &[])?.unwrap_or_default(),
             truncate: section.choice("truncate", TRUNCATE_POLICIES, &[])?.unwrap_or_default(),
-            columns: Arc::new(if is_peers { ColumnRules::default() } else { ColumnRules::parse(section)? }),
+            mappings: Arc::new(if is_peers { Mappings::default() } else { Mappings::parse(section, folder)? }),
+            delay: section.parsed::<humantime::Duration>("delay", "1h")?.map(Into::into).unwrap_or_default(),
+            parks,
             sources,
             targets,
             source_column,
@@ -114,7 +124,9 @@ impl Flow {
             load: self.load,
             truncate: self.truncate,
             source_column: self.source_column.clone().map(|name| SourceColumn { name, source: id.from.clone() }),
-            columns: self.columns.clone(),
+            mappings: self.mappings.clone(),
+            parks: self.parks,
+            delay: self.delay,
             peering: self.peering.clone(),
             place: Place::default(),
             id,

@@ -62,6 +62,23 @@ impl<'a> Section<'a> {
         }
     }
 
+    pub fn flag(&self, key: &str) -> Result<Option<bool>, ConfigError> {
+        let flag = |value: &Spanned<DeValue<'_>>| {
+            value.get_ref().as_bool().ok_or_else(|| self.mistyped(value, key, "true or false"))
+        };
+        self.value(key).map(flag).transpose()
+    }
+
+    /// The table `key`, whose values are strings, in the file's order.
+    pub fn texts(&self, key: &str) -> Result<Vec<(String, Located<String>)>, ConfigError> {
+        let entries = self.section(key)?.into_iter().flat_map(|section| section.table);
+        let mut texts = entries
+            .map(|(name, value)| Ok((name.get_ref().to_string(), self.as_text(value, name.get_ref())?)))
+            .collect::<Result<Vec<_>, ConfigError>>()?;
+        texts.sort_by_key(|(_, text)| text.span.start);
+        Ok(texts)
+    }
+
     pub fn missing(&self, key: &str, example: &str) -> ConfigError {
         self.source.error(
             &self.span,
@@ -117,5 +134,17 @@ impl<'a> Section<'a> {
         }
         sections.sort_by_key(|(_, section)| section.span.start);
         Ok(sections)
+    }
+
+    /// As [`Self::named_sections`], where `[[key.NAME]]` gives one name several.
+    pub fn repeated_sections(&self, key: &str) -> Result<Vec<(String, Vec<Self>)>, ConfigError> {
+        let mut named = Vec::new();
+        for (name, value) in self.section(key)?.into_iter().flat_map(|parent| parent.table) {
+            let values = value.get_ref().as_array().map_or(std::slice::from_ref(value), |values| values);
+            let sections = values.iter().map(|value| self.as_section(value, name.get_ref(), name.span()));
+            named.push((name.span().start, name.get_ref().to_string(), sections.collect::<Result<_, _>>()?));
+        }
+        named.sort_by_key(|(start, ..)| *start);
+        Ok(named.into_iter().map(|(_, name, sections)| (name, sections)).collect())
     }
 }

@@ -116,22 +116,28 @@ impl Part {
     }
 }
 
+/// The parts of a name with dots between them, and whether each is in double quotes.
+pub(crate) fn name_parts(text: &str) -> Option<Vec<(String, bool)>> {
+    let mut in_quotes = false;
+    let is_separator = |c: char| {
+        in_quotes ^= c == '"';
+        c == '.' && !in_quotes
+    };
+    let part = |part: &str| match part.trim().strip_prefix('"') {
+        Some(quoted) => Some((quoted.strip_suffix('"')?.replace("\"\"", "\""), true)),
+        None => (!part.trim().is_empty() && !part.contains(['"', ','])).then(|| (part.trim().into(), false)),
+    };
+    text.split(is_separator).map(part).collect()
+}
+
 impl Pattern {
     pub fn parse(text: &str) -> Result<Self, ConfigError> {
-        let (mut in_quotes, mut has_wildcard) = (false, false);
-        let is_separator = |c: char| {
-            in_quotes ^= c == '"';
-            c == '.' && !in_quotes
+        let parts = name_parts(text).unwrap_or_default();
+        let has_wildcard = parts.iter().any(|(part, is_quoted)| !is_quoted && part.contains(WILDCARDS));
+        let part = |(part, is_quoted): (String, bool)| {
+            if is_quoted { Part::Exact(part) } else { Part::Loose(WildMatch::new_case_insensitive(&part)) }
         };
-        let part = |part: &str| match part.trim().strip_prefix('"') {
-            Some(quoted) => Some(Part::Exact(quoted.strip_suffix('"')?.replace("\"\"", "\""))),
-            None => {
-                has_wildcard |= part.contains(WILDCARDS);
-                let is_name = !part.trim().is_empty() && !part.contains(['"', ',']);
-                is_name.then(|| Part::Loose(WildMatch::new_case_insensitive(part.trim())))
-            }
-        };
-        let mut parts = text.split(is_separator).map(part).collect::<Option<Vec<_>>>().unwrap_or_default();
+        let mut parts: Vec<Part> = parts.into_iter().map(part).collect();
         match (parts.pop(), parts.pop(), parts.is_empty()) {
             (Some(name), schema, true) => {
                 Ok(Self { text: text.into(), schema, name, has_wildcard, is_portable: false })
@@ -141,6 +147,11 @@ impl Pattern {
                 "write `orders`, `sales.*` or `\"Odd.Name\"`, with each table in a string of its own",
             )),
         }
+    }
+
+    pub(crate) fn of_parts(schema: Option<&str>, name: &str) -> Self {
+        let loose = |part: &str| Part::Loose(WildMatch::new_case_insensitive(part));
+        Self { text: name.into(), schema: schema.map(loose), name: loose(name), has_wildcard: true, is_portable: false }
     }
 
     pub fn matches(&self, table: &TableName) -> bool {
@@ -155,9 +166,8 @@ impl Pattern {
         Self { is_portable: true, ..self }
     }
 
-    fn every() -> Self {
-        let any = || Part::Loose(WildMatch::new_case_insensitive("*"));
-        Self { text: "*.*".into(), schema: Some(any()), name: any(), has_wildcard: true, is_portable: false }
+    pub(crate) fn every() -> Self {
+        Self::of_parts(Some("*"), "*")
     }
 
     fn may_be_in_default_schema(&self) -> bool {
@@ -170,7 +180,7 @@ impl Pattern {
             && self.name.may_overlap(&other.name)
     }
 
-    fn covers(&self, other: &Pattern) -> bool {
+    pub(crate) fn covers(&self, other: &Pattern) -> bool {
         let is_default = |schema: &Part| {
             DEFAULT_SCHEMAS.iter().any(|default| matches!(schema, Part::Loose(name) if name.pattern() == *default))
         };

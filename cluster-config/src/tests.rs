@@ -37,7 +37,7 @@ fn a_misspelling_shows_its_line_and_the_likely_word() {
 
 #[test]
 fn what_is_not_built_is_refused() {
-    for line in ["delay = '1h'", "on_error = 'park'", "ddl = 'follow'", "table.t.where = 'x'"] {
+    for line in ["ddl = 'follow'", "ddl = 'additive'"] {
         assert_refused(&format!("{STARTER}{line}"), &["not supported by this release"]);
     }
 }
@@ -195,4 +195,41 @@ fn patterns_choose_tables() {
 
     let selection = Selection { tables: Some(vec![Pattern::parse("ordrs").unwrap()]), except: Vec::new() };
     assert!(selection.check_names(&[table("public", "orders")]).unwrap_err().to_string().contains("mean orders?"));
+}
+
+#[test]
+fn what_would_part_the_peers_is_refused() {
+    let rules = [
+        "where = 'x'",
+        "exclude = ['x']",
+        "set.x = '1'",
+        "rename.x = 'y'",
+        "target = 'u'",
+        "history = true",
+        "ignore = ['delete']",
+        "on_missing = 'ignore'",
+    ];
+    for line in rules.map(|rule| format!("table.t.{rule}")).iter().map(String::as_str).chain(["on_error = 'park'"]) {
+        assert_refused(&with_flows(&[&format!("peers = ['a', 'b']; {line}")]), &["different rows"]);
+    }
+    assert_refused(&with_flows(&["peers = ['a', 'b']; delay = '1h'"]), &["no use between `peers`"]);
+}
+
+#[test]
+fn an_expression_that_cannot_be_read_shows_its_line() {
+    let filtered = |sql: &str| format!("{STARTER}table.t.where = \"{sql}\"");
+    for sql in ["a = ", "a = 'b", "a = 1; DROP TABLE t", "", &"(".repeat(100_000), &"a + ".repeat(100_000)] {
+        assert_refused(&filtered(sql), &["cluster.toml:23", "expression"]);
+    }
+    let terms = |sql: &str| parse(&filtered(sql)).unwrap().routes[0].mappings.terms();
+    assert_eq!(terms("a  in (1,2)\\r\\n and b"), terms("a IN (1, 2) AND b"));
+    parse(&filtered(&format!("a IN ({}0)", "1, ".repeat(10_000)))).unwrap();
+}
+
+#[test]
+fn a_hash_key_is_never_shown() {
+    let message = assert_refused(&format!("{STARTER}hash_key = 'hunter2 hunter2 hunter2' x"), &["cluster.toml:23"]);
+    let cluster = parse(&format!("{STARTER}hash_key = 'hunter2'")).unwrap();
+    let refusal = cluster.routes[0].mappings.hash_key().err().unwrap();
+    assert!(!format!("{message}{cluster:?}{refusal}").contains("hunter2"));
 }

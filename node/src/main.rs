@@ -8,6 +8,7 @@
 mod applier;
 mod capture;
 mod cli;
+mod clock;
 mod collector;
 mod identity;
 mod link;

@@ -5,7 +5,7 @@
 //! tables and so can be read alone.
 
 use crate::encoding::{self, Compressor, Decompressor, FormatError};
-use crate::position::{Bookmark, History};
+use crate::position::{Bookmark, History, Position, Stamp};
 use crate::record::{Path, Record, TableId};
 use crate::schema::{Table, TableName};
 use bytes::Bytes;
@@ -90,7 +90,9 @@ impl Batch {
         let described: Vec<(TableId, _, _, _, _)> =
             encoding::decode(records.get(record_bytes..).ok_or(FormatError::Truncated)?)?;
         records.truncate(record_bytes);
-        let table = |(id, name, engine, columns, key)| (id, Table { name, engine, columns, key, cascades: Vec::new() });
+        let table = |(id, name, engine, columns, key)| {
+            (id, Table { name, engine, columns, key, cascades: Vec::new(), lineage: None })
+        };
         let (stored_ids, tables): (Vec<_>, Vec<Table>) = described.into_iter().map(table).unzip();
         if tables.iter().any(|table| table.key.iter().any(|&column| column >= table.columns.len())) {
             return Err(FormatError::malformed("a key names a column that its table lacks"));
@@ -130,7 +132,18 @@ impl Batch {
             return Ok(self.clone());
         }
         let tables = (0..).zip(&contents.tables).filter(|(id, _)| kept[*id as usize]).collect();
-        Self::pack(Header { changes, ..self.header().clone() }, &mut records, tables, &mut Compressor::default())
+        self.refill(&mut records, tables, changes, &mut Compressor::default())
+    }
+
+    /// A batch in this one's place, with other records.
+    pub fn refill(
+        &self,
+        records: &mut Vec<u8>,
+        tables: Vec<(TableId, &Table)>,
+        changes: u32,
+        compressor: &mut Compressor,
+    ) -> Result<Self, FormatError> {
+        Self::pack(Header { changes, ..self.header().clone() }, records, tables, compressor)
     }
 }
 
@@ -147,13 +160,35 @@ impl Contents {
     /// Ends after the first error.
     #[inline]
     pub fn records(&self) -> impl Iterator<Item = Result<Record<'_>, FormatError>> {
-        let describe = |stored: u64| {
+        let mut rest = self.records.as_slice();
+        std::iter::from_fn(move || (!rest.is_empty()).then(|| self.take(&mut rest).inspect_err(|_| rest = &[])))
+    }
+
+    #[inline]
+    fn take<'a>(&self, rest: &mut &'a [u8]) -> Result<Record<'a>, FormatError> {
+        Record::take(rest, |stored: u64| {
             let index = self.stored_ids.binary_search(&TableId::try_from(stored).ok()?).ok()?;
             Some((index as TableId, self.tables[index].columns.len()))
-        };
-        let mut rest = self.records.as_slice();
-        std::iter::from_fn(move || {
-            (!rest.is_empty()).then(|| Record::take(&mut rest, describe).inspect_err(|_| rest = &[]))
         })
+    }
+
+    /// Returns where the first change lies that `is_held`, if any does, and keeps only the whole transactions before it.
+    pub fn cut_before(&mut self, is_held: impl Fn(&str, i64) -> bool) -> Result<Option<Stamp>, FormatError> {
+        let (mut rest, mut at, mut whole) = (self.records.as_slice(), None, None);
+        while !rest.is_empty() {
+            match (self.take(&mut rest)?, at) {
+                (Record::At { position, unix_micros, .. }, _) => at = Some((position, unix_micros)),
+                (Record::Commit { position }, _) => whole = Some((position, self.records.len() - rest.len())),
+                (_, Some((position, unix_micros))) if is_held(position, unix_micros) => {
+                    let (held, length) =
+                        (Stamp { at: Position::new(position), unix_micros }, whole.map_or(0, |(_, length)| length));
+                    Arc::make_mut(&mut self.header).end = whole.map(|(end, _)| Position::new(end).into());
+                    self.records.truncate(length);
+                    return Ok(Some(held));
+                }
+                _ => {}
+            }
+        }
+        Ok(None)
     }
 }

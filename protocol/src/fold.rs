@@ -35,6 +35,22 @@ pub enum SetAction {
 }
 
 impl SetAction {
+    pub fn name(self) -> &'static str {
+        match self {
+            SetAction::Delete => "delete",
+            SetAction::Update => "update",
+            SetAction::Insert => "insert",
+        }
+    }
+
+    pub fn of(change: Change<'_>) -> Self {
+        match change {
+            Change::Insert { .. } => SetAction::Insert,
+            Change::Update { .. } => SetAction::Update,
+            Change::Delete { .. } => SetAction::Delete,
+        }
+    }
+
     /// The same work, for one row of the set.
     #[inline]
     pub fn on(self, row: Row<'_>) -> Change<'_> {

@@ -18,6 +18,7 @@ pub mod fault;
 pub mod fold;
 pub mod gate;
 pub mod link;
+pub mod parked;
 pub mod peers;
 pub mod position;
 pub mod record;

@@ -7,6 +7,7 @@
 use crate::chunk::Form;
 use crate::custody::Standing;
 use crate::fault::Fault;
+use crate::parked::{Lot, Until, Upcoming};
 use crate::peers::{Conflicts, Positions};
 use crate::position::{Checkpoint, Position};
 use crate::schema::{Definition, Table, TableName};
@@ -97,7 +98,7 @@ pub enum RouteRequest {
     /// The reply is a [`SnapshotHandle`], which is good for as long as this stream is open.
     Snapshot,
     /// The replies are [`Feed`]s, each announcing a chunk of rows.
-    Copy { snapshot: u64, table: Table, form: Form },
+    Copy { snapshot: u64, table: Box<Table>, form: Form },
     /// Between peers. The reply is a [`PeerStanding`].
     Standing { with_now: bool },
     /// From a group's seed, for tables that it lacks: share these. The reply is empty.
@@ -209,6 +210,29 @@ pub enum Command {
     Retire {
         database: String,
     },
+    /// On a target's node: start the route, and apply all before this point with no delay. `None` lifts the point.
+    StartUntil {
+        route: RouteId,
+        until: Option<Until>,
+    },
+    /// On a target's node. The reply to each of these three is what is parked afterwards.
+    Parked {
+        route: RouteId,
+        limit: u32,
+    },
+    Retry {
+        route: RouteId,
+    },
+    /// With no ids, every change.
+    Discard {
+        route: RouteId,
+        ids: Vec<i64>,
+    },
+    /// On a target's node: show the next transaction, and pass over it if it is at `confirmed`.
+    Skip {
+        route: RouteId,
+        confirmed: Option<Position>,
+    },
     /// Stop every actor, and remove all that Trailgate keeps in this node's databases and trails.
     Teardown,
 }
@@ -219,6 +243,8 @@ pub enum Outcome {
     Status(NodeStatus),
     Now(Checkpoint),
     Conflicts(Conflicts),
+    Parked(Lot),
+    Upcoming(Upcoming),
     /// Where a collected trail ends, and the furthest that a load of one of its tables has gone.
     Collected([Position; 2]),
 }

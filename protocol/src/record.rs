@@ -4,6 +4,7 @@
 //! a [`Record::Commit`]. A change is addressed by its `At` and its ordinal after it.
 
 use crate::encoding::{FormatError, put_str, put_varint, take, take_array, take_str, take_varint};
+use crate::fault::Fault;
 use crate::row::{Cell, Row};
 use crate::schema::{Column, Kind, Table};
 
@@ -14,6 +15,7 @@ const TABLE_ADDED: u8 = 4;
 const TABLE_CHANGED: u8 = 5;
 const VERSIONS: u8 = 6;
 const UNCHECKED: u8 = 7;
+const UNMAPPED: u8 = 8;
 
 /// Names a table description within one batch.
 pub type TableId = u32;
@@ -33,7 +35,7 @@ pub enum Action {
 
 impl Action {
     #[inline]
-    pub(crate) fn put(self, table: TableId, out: &mut Vec<u8>) {
+    pub fn put(self, table: TableId, out: &mut Vec<u8>) {
         out.push(self as u8);
         put_varint(out, table.into());
     }
@@ -92,6 +94,10 @@ pub enum Record<'a> {
     },
     /// The row that comes next was written with foreign keys off, so it set off no cascade.
     Unchecked,
+    /// A mapping could not make the row that comes next, which lacks some of its cells.
+    Unmapped {
+        why: &'a str,
+    },
     /// These tables were emptied together.
     Truncate {
         tables: Vec<TableId>,
@@ -136,6 +142,10 @@ impl<'a> Record<'a> {
                 put_str(out, text);
             }
             Record::Unchecked => out.push(UNCHECKED),
+            Record::Unmapped { why } => {
+                out.push(UNMAPPED);
+                put_str(out, why);
+            }
             Record::Truncate { tables } => {
                 out.push(TRUNCATE);
                 put_varint(out, tables.len() as u64);
@@ -159,10 +169,7 @@ impl<'a> Record<'a> {
 
     /// Takes one record. `describe` maps a stored id to the id to hand out and the table's width.
     #[inline]
-    pub(crate) fn take(
-        input: &mut &'a [u8],
-        describe: impl Fn(u64) -> Option<(TableId, usize)>,
-    ) -> Result<Self, FormatError> {
+    pub fn take(input: &mut &'a [u8], describe: impl Fn(u64) -> Option<(TableId, usize)>) -> Result<Self, FormatError> {
         let table = |input: &mut &[u8]| {
             describe(take_varint(input)?).ok_or_else(|| FormatError::malformed("a table has no description"))
         };
@@ -176,6 +183,7 @@ impl<'a> Record<'a> {
             COMMIT => Record::Commit { position: take_str(input)? },
             VERSIONS => Record::Versions { text: take_str(input)? },
             UNCHECKED => Record::Unchecked,
+            UNMAPPED => Record::Unmapped { why: take_str(input)? },
             TRUNCATE => {
                 let tables = (0..take_varint(input)?).map(|_| table(input).map(|(id, _)| id));
                 Record::Truncate { tables: tables.collect::<Result<_, _>>()? }
@@ -199,7 +207,11 @@ impl<'a> Record<'a> {
 
     pub fn tables(&self) -> &[TableId] {
         match self {
-            Record::At { .. } | Record::Commit { .. } | Record::Versions { .. } | Record::Unchecked => &[],
+            Record::At { .. }
+            | Record::Commit { .. }
+            | Record::Versions { .. }
+            | Record::Unchecked
+            | Record::Unmapped { .. } => &[],
             Record::Truncate { tables } => tables,
             Record::Row { table, .. } | Record::TableAdded { table } | Record::TableChanged { table, .. } => {
                 std::slice::from_ref(table)
@@ -218,6 +230,29 @@ pub fn name_row(table: &Table, row: Row<'_>) -> String {
         }
         _ => format!("{} = {cell}", column.name),
     };
-    let pairs = table.columns.iter().zip(row.cells()).enumerate().filter(|(index, _)| wanted(*index));
+    let pairs = table
+        .columns
+        .iter()
+        .zip(row.cells())
+        .enumerate()
+        .filter(|(index, (_, cell))| wanted(*index) && !cell.is_absent());
     pairs.map(|(_, (column, cell))| show(column, cell)).collect::<Vec<_>>().join(", ")
+}
+
+/// A JSON object, with the columns in the table's order. Values longer than `most_bytes` are cut.
+pub fn show_row(table: &Table, values: impl Iterator<Item = Option<String>>, most_bytes: usize) -> String {
+    let pairs = table.columns.iter().zip(values).map(|(column, mut value)| {
+        if let Some(long) = value.as_mut().filter(|text| text.len() > most_bytes) {
+            long.replace_range(long.floor_char_boundary(most_bytes).., "...");
+        }
+        format!("{}: {}", serde_json::json!(column.name), serde_json::json!(value))
+    });
+    format!("{{{}}}", pairs.collect::<Vec<_>>().join(", "))
+}
+
+/// What [`Record::Unmapped`] stands for.
+pub fn unmapped(why: &str) -> Fault {
+    Fault::definite("an expression has no value for a row").cause(why).remedy(
+        "pass over the transaction with `trailgate skip`, or correct the row or the expression and `resync --table`",
+    )
 }

@@ -80,6 +80,19 @@ pub struct Column {
     pub native_type: String,
 }
 
+const COMPUTED: &str = "computed";
+
+impl Column {
+    /// One that no engine has given a type.
+    pub fn computed(name: String, kind: Kind, note: &str) -> Self {
+        Self { name, kind, native_type: format!("({COMPUTED}{note})") }
+    }
+
+    pub fn is_computed(&self) -> bool {
+        self.native_type.strip_prefix('(').is_some_and(|rest| rest.starts_with(COMPUTED))
+    }
+}
+
 /// What is needed to read a table's rows. Every batch carries one for each table in it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Table {
@@ -92,6 +105,16 @@ pub struct Table {
     /// The foreign keys by which the source changes this table's rows without logging it. Batches leave them out.
     #[serde(default)]
     pub cascades: Vec<Cascade>,
+    /// Set if a mapping has made it of the source's table. Batches leave it out.
+    #[serde(default)]
+    pub lineage: Option<Lineage>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lineage {
+    pub source: TableName,
+    /// A digest of the rules, if they do more than rename the table.
+    pub shaping: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -114,7 +137,22 @@ pub enum Reaction {
 impl Table {
     /// A description for a record that names a table but holds none of its rows.
     pub fn named(name: TableName) -> Self {
-        Self { name, engine: String::new(), columns: Vec::new(), key: Vec::new(), cascades: Vec::new() }
+        Self { name, engine: String::new(), columns: Vec::new(), key: Vec::new(), cascades: Vec::new(), lineage: None }
+    }
+
+    pub fn source_name(&self) -> &TableName {
+        self.lineage.as_ref().map_or(&self.name, |lineage| &lineage.source)
+    }
+
+    /// Whether its rows are other than the source's.
+    pub fn is_shaped(&self) -> bool {
+        self.lineage.as_ref().is_some_and(|lineage| lineage.shaping.is_some())
+    }
+
+    /// The column of this name, or else of this name in another letter case.
+    pub fn column(&self, name: &str) -> Option<usize> {
+        let named = |is_it: &dyn Fn(&str) -> bool| self.columns.iter().position(|column| is_it(&column.name));
+        named(&|own| own == name).or_else(|| named(&|own| own.eq_ignore_ascii_case(name)))
     }
 
     /// Says how rows described as `newer` differ from those that `self` describes, if they do.

@@ -81,6 +81,8 @@ pub struct ActorStatus {
     pub commit_unix_micros: Option<i64>,
     /// Handled since the node started.
     pub changes: u64,
+    /// The changes that an applier has set aside.
+    pub parked: u64,
     /// The size of the trail that it writes.
     pub trail_bytes: u64,
     pub fault: Option<Fault>,

@@ -107,7 +107,13 @@ impl Course {
     }
 
     pub fn stop_when_caught_up(&mut self) -> Result<()> {
-        self.nodes.run(&["wait", "--timeout", &LONGEST.as_secs().to_string()])?;
+        let waited = self.nodes.command(&["wait", "--timeout", &LONGEST.as_secs().to_string()])?;
+        ensure!(
+            waited.status == 0 || waited.text.contains("all else is caught up"),
+            "{}{}",
+            waited.text,
+            self.nodes.logs()
+        );
         self.names().iter().try_for_each(|name| self.nodes.stop(name))
     }
 

@@ -7,6 +7,7 @@ mod layouts;
 mod native;
 mod race;
 mod report;
+mod rules;
 mod shapes;
 mod stand;
 mod triggers;
@@ -63,6 +64,8 @@ enum Name {
     Shapes,
     /// Peers, a broadcast, a bad link and a restart, each at two sizes
     Layouts,
+    /// What a filter, computed columns and parked rows cost
+    Rules,
     /// What Trailgate's triggers cost the application
     Triggers,
     /// The memory and CPU of a hub with 30 tills
@@ -106,6 +109,7 @@ pub fn run(binary: PathBuf, installation: &Installation, options: &Options) -> R
             Name::Pairs => wide::pairs(bench),
             Name::Shapes => wide::shapes(bench),
             Name::Layouts => layouts::run(bench),
+            Name::Rules => rules::run(bench),
             Name::Triggers => triggers::run(bench),
             Name::Hub => hub(bench),
         }?;

@@ -137,6 +137,7 @@ impl Applier {
             trailgate_databases::open(&database.url().into(), Path::new("/"))?.target(&scope, &Cancel::default())?;
         let describe = |(name, key): (&str, &[usize])| Table {
             cascades: Vec::new(),
+            lineage: None,
             name: TableName { schema: "any".into(), name: name.into(), in_default_schema: true },
             engine: "model".into(),
             columns: ["a", "b", "c"]

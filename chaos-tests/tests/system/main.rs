@@ -10,11 +10,15 @@ mod connections;
 mod consolidation;
 mod contract;
 mod crashes;
+mod delay;
+mod expressions;
 mod fast_paths;
 mod history;
 mod load;
+mod mappings;
 mod mysql;
 mod mysql_log;
+mod parking;
 mod peer_keys;
 mod peers;
 mod postgres;
@@ -25,9 +29,12 @@ mod topologies;
 mod types;
 
 use anyhow::Result;
-use trailgate_chaos_tests::cluster::Cluster;
+use trailgate_chaos_tests::cluster::{Cluster, WEST};
 use trailgate_chaos_tests::database::{Database, Engine};
 use trailgate_chaos_tests::mesh::Mesh;
+use trailgate_protocol::batch::Contents;
+use trailgate_protocol::custody::Standing;
+use trailgate_protocol::position::Position;
 
 const T: &str = "CREATE TABLE t (id integer PRIMARY KEY, v integer);";
 
@@ -39,6 +46,25 @@ fn database(engine: Engine, sql: &str) -> Result<Database> {
 /// A source that `sql` has set up, replicating to an empty target.
 fn replicating(from: Engine, to: Engine, sql: &str) -> Result<Cluster> {
     Cluster::running(&database(from, sql)?, &to.create()?, "")
+}
+
+/// As [`replicating`], with `more` at the end of the flow.
+fn flowing(from: Engine, to: Engine, sql: &str, more: &str) -> Result<Cluster> {
+    Cluster::running(&database(from, sql)?, &to.create()?, more)
+}
+
+/// Stops the target's node, and returns every batch of its trail. It must still have all since the load.
+fn collected(cluster: &mut Cluster) -> Result<Vec<Contents>> {
+    cluster.stop(WEST)?;
+    let trail = trailgate_trail::Trail::open(&cluster.path("data/west/trails/main.source.target"))?;
+    let mut start = trail.standing().map(|standing| standing.reached).expect("the trail is started");
+    let loaded = cluster.target.own_table("loaded_tables")?;
+    start.bookmark = Position::new(cluster.target.show(&format!("SELECT min(position) FROM {loaded}"))?).into();
+    let (mut reader, mut batches) = (trail.reader(&Standing::at(start))?, Vec::new());
+    while let Some(batch) = reader.read()? {
+        batches.push(batch.unpack(&mut Default::default())?);
+    }
+    Ok(batches)
 }
 
 const PEER_NAMES: [&str; 3] = ["a", "b", "c"];

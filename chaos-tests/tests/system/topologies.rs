@@ -36,17 +36,8 @@ fn a_second_flow_gets_only_its_own_tables_at_its_own_pace() -> Result<()> {
     cluster.wait()?;
     assert_eq!(cluster.target.tables()?, ["\"t\""]);
 
-    cluster.stop(WEST)?;
-    let trail = trailgate_trail::Trail::open(&cluster.path("data/west/trails/main.source.target"))?;
-    let mut start = trail.standing().map(|standing| standing.reached).expect("the trail is started");
-    start.bookmark = trailgate_protocol::position::Position::new(
-        cluster.target.show(&format!("SELECT min(position) FROM {}", cluster.target.own_table("loaded_tables")?))?,
-    )
-    .into();
-    let (mut reader, mut names) = (trail.reader(&trailgate_protocol::custody::Standing::at(start))?, Vec::new());
-    while let Some(batch) = reader.read()? {
-        names.extend(batch.unpack(&mut Default::default())?.tables.into_iter().map(|table| table.name.name));
-    }
+    let tables = crate::collected(&mut cluster)?.into_iter().flat_map(|batch| batch.tables);
+    let names: Vec<String> = tables.map(|table| table.name.name).collect();
     assert_eq!(names, ["t"]);
 
     source.run("INSERT INTO t VALUES (2, 2)")?;

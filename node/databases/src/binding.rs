@@ -190,10 +190,11 @@ impl<E: Clone> Binding<E> {
             Some(Err(why)) => format!("{cause}; what `on_invalid` puts in its place {why}"),
             None => cause,
         };
-        Err(Fault::definite("a value does not fit the target").column(&source.name).cause(cause).remedy(format!(
+        Err(Fault::definite(crate::target::MISFIT).column(&source.name).cause(cause).remedy(format!(
             "change the target's column to a type that holds the value, or say what to store instead with \
              column.{} = {{ on_invalid = ... }} under [flows.FLOW.table.{}]",
-            source.name, self.table.name.name
+            source.name,
+            self.table.source_name().name
         )))
     }
 

@@ -107,6 +107,9 @@ pub(crate) fn missing_tables(target: &mut impl LedgerSql) -> Result<Vec<String>,
     if !target.has_own_table("loaded_tables")? {
         statements.extend(create_statements(target));
     }
+    if target.scope().parks && !target.has_own_table("parked")? {
+        statements.push(crate::parking::create_statement(target));
+    }
     if target.scope().group.is_some() && !target.has_own_table("conflict_totals")? {
         statements.extend(crate::roster::create_statements(target));
         statements.extend(crate::conflicts::create_statements(target));
@@ -145,12 +148,12 @@ pub(crate) fn unreadable_record() -> Fault {
         .remedy("upgrade Trailgate on this host, or start over with `trailgate teardown`")
 }
 
-fn fenced(changed: u64) -> Result<(), Fault> {
+pub(crate) fn fenced(changed: u64) -> Result<(), Fault> {
     if changed == 1 { Ok(()) } else { Err(Fault::transient("another applier of this route got there first")) }
 }
 
 /// Runs `sql` with the cluster and the route as its last two parameters.
-fn change_route(target: &mut impl LedgerSql, sql: &str, parameters: &[&str]) -> Result<u64, Fault> {
+pub(crate) fn change_route(target: &mut impl LedgerSql, sql: &str, parameters: &[&str]) -> Result<u64, Fault> {
     let (cluster, route) = (target.scope().cluster.clone(), target.scope().route.clone());
     target.change(sql, &[parameters, &[&cluster, &route]].concat())
 }

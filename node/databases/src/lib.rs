@@ -9,6 +9,7 @@ mod drift;
 mod ledger;
 mod mysql;
 mod net;
+mod parking;
 mod planning;
 mod postgres;
 mod roster;
@@ -21,9 +22,12 @@ mod versions;
 pub use cancel::Cancel;
 pub use conflicts::{ConflictLog, KEPT_CONFLICTS, KEPT_VALUE_BYTES};
 pub use ledger::{Ledger, LoadedTable, Progress, TextRow};
+pub use parking::{Parking, Stowed};
 pub use roster::{Member, Roster};
 pub use source::{LogSink, Origin, Snapshot, Source, SourceScope, Survey};
-pub use target::{Captured, NativeLoad, Presence, Rehearsal, Target, TargetScope, WriteFault, is_clash};
+pub use target::{
+    Captured, NativeLoad, Presence, Rehearsal, Target, TargetScope, WriteFault, is_about_row, is_clash, is_missing,
+};
 pub use versions::{Found, SharedTable, Versions, version_row};
 
 use secrecy::{ExposeSecret, SecretString};

@@ -40,7 +40,9 @@ pub(crate) fn plan<'d>(
     check_rules(table, &rules)?;
     let planned = table.columns.iter().zip(rules).enumerate().map(|(index, (source, rule))| {
         let traits = definition.traits.get(index).filter(|_| rule.native_type.is_none()).cloned().unwrap_or_default();
-        let own = || if table.engine == engine { source.native_type.clone() } else { type_of(index) };
+        let own = || {
+            if table.engine == engine && !source.is_computed() { source.native_type.clone() } else { type_of(index) }
+        };
         Planned {
             source,
             not_null: definition.not_null.contains(&index) && rule.on_invalid != OnInvalid::Null,

@@ -16,6 +16,8 @@ pub struct SourceScope {
     /// The cluster's name for the database.
     pub database: String,
     pub wants: Arc<dyn Fn(&TableName) -> bool + Send + Sync>,
+    /// Whether some route needs the whole old row of each update and delete.
+    pub needs_old_rows: Arc<dyn Fn(&TableName) -> bool + Send + Sync>,
     /// Whether any route passes on the changes that came by a path.
     pub forwards: Arc<dyn Fn(Path<'_>) -> bool + Send + Sync>,
 }
@@ -27,6 +29,7 @@ impl SourceScope {
             cluster: cluster.into(),
             database: database.into(),
             wants: Arc::new(|_| false),
+            needs_old_rows: Arc::new(|_| false),
             forwards: Arc::new(|_| true),
         }
     }

@@ -1,8 +1,9 @@
 //! What an engine provides in order to be written to.
 
 use crate::binding::find_name;
+use crate::ledger::LedgerSql;
 use crate::sql::{join, literal, quote};
-use crate::{ConflictLog, Findings, Ledger, Roster, SourceScope, TextRow, Versions};
+use crate::{ConflictLog, Findings, Ledger, Parking, Roster, SourceScope, TextRow, Versions};
 use std::sync::Arc;
 use trailgate_protocol::chunk::Chunk;
 use trailgate_protocol::column_rule::ColumnRule;
@@ -24,9 +25,11 @@ pub struct TargetScope {
     /// The flow, for a route between peers.
     pub group: Option<String>,
     pub column_rules: Option<Arc<ColumnRules>>,
+    /// The route needs the table of parked changes.
+    pub parks: bool,
 }
 
-type ColumnRules = dyn Fn(&TableName) -> Vec<ColumnRule> + Send + Sync;
+type ColumnRules = dyn Fn(&Table) -> Vec<ColumnRule> + Send + Sync;
 
 /// Says whether a cell of the column with this index would be stored.
 pub type Rehearsal = Box<dyn Fn(usize, Cell<'_>) -> Result<(), Fault>>;
@@ -41,7 +44,7 @@ pub struct Captured {
 impl TargetScope {
     /// One for each of the table's columns.
     pub(crate) fn rules(&self, table: &Table) -> Vec<ColumnRule> {
-        let rules = self.column_rules.as_ref().map(|rules| rules(&table.name)).unwrap_or_default();
+        let rules = self.column_rules.as_ref().map(|rules| rules(table)).unwrap_or_default();
         let rule = |name: &str| rules.iter().find(|rule| rule.column.eq_ignore_ascii_case(name)).cloned();
         table.columns.iter().map(|column| rule(&column.name).unwrap_or_default()).collect()
     }
@@ -76,7 +79,7 @@ pub struct WriteFault {
 
 /// Foreign keys and the application's triggers are suspended for all that a target writes: their
 /// effects arrive from the source as changes of their own.
-pub trait Target: Ledger + Roster + ConflictLog + Versions + Send {
+pub trait Target: Ledger + Parking + Roster + ConflictLog + Versions + Send {
     /// Looks at settings and grants. Changes nothing.
     fn check(&mut self) -> Result<Findings, Fault>;
     /// Creates the ledger's tables, and ends any session that an earlier applier of this route left behind.
@@ -114,6 +117,8 @@ pub trait Target: Ledger + Roster + ConflictLog + Versions + Send {
     fn bind(&mut self, table: &Table) -> Result<(Slot, Folding), Fault>;
     /// Returns once every step is known to have affected exactly the rows that it should.
     fn write(&mut self, steps: &[Step<'_>]) -> Result<(), WriteFault>;
+    /// As [`Self::write`], but a fault in the data leaves the transaction as it was, and able to go on.
+    fn attempt(&mut self, steps: &[Step<'_>]) -> Result<(), Fault>;
     /// Up to `limit` rows that equal one of `rows` in the columns `by`. Their cells are in this engine's own
     /// form, and absent but for the columns `wanted`.
     fn matching(
@@ -169,9 +174,9 @@ pub(crate) fn spread<'c>(width: usize, wanted: &[usize], cells: impl IntoIterato
 
 pub(crate) fn wrong_count(table: &Table, change: Option<Change<'_>>, affected: u64, expected: u64) -> Fault {
     let fault = match affected < expected {
-        true => Fault::definite("a changed row is missing from the target")
+        true => Fault::definite(MISSING)
             .remedy("put the row back on the target, or copy the table again with `trailgate resync`"),
-        false => Fault::definite("a key matches more than one row of the target").remedy("delete the extra rows"),
+        false => Fault::definite(REPEATED).remedy("delete the extra rows"),
     };
     about(fault.cause(format!("the change affected {affected} rows instead of {expected}")), table, change)
 }
@@ -186,11 +191,13 @@ pub(crate) fn about(fault: Fault, table: &Table, change: Option<Change<'_>>) -> 
 }
 
 pub(crate) fn refused_row(cause: impl ToString) -> Fault {
-    Fault::definite("the target refused a row")
-        .cause(cause)
-        .remedy("change the target's table, its types or its rows so that it fits")
+    Fault::definite(REFUSED).cause(cause).remedy("change the target's table, its types or its rows so that it fits")
 }
 
+const MISSING: &str = "a changed row is missing from the target";
+const REPEATED: &str = "a key matches more than one row of the target";
+const REFUSED: &str = "the target refused a row";
+pub(crate) const MISFIT: &str = "a value does not fit the target";
 const CLASH: &str = "the target refused a row, because another has its key or one of its unique values";
 
 pub(crate) fn clash(cause: impl ToString) -> Fault {
@@ -199,6 +206,31 @@ pub(crate) fn clash(cause: impl ToString) -> Fault {
 
 pub fn is_clash(fault: &Fault) -> bool {
     fault.details().what == CLASH
+}
+
+pub fn is_missing(fault: &Fault) -> bool {
+    fault.details().what == MISSING
+}
+
+/// Whether other rows may well go where this one did not.
+pub fn is_about_row(fault: &Fault) -> bool {
+    [MISSING, REPEATED, REFUSED, MISFIT, CLASH].contains(&fault.details().what.as_str())
+}
+
+/// [`Target::attempt`], for an engine whose savepoints are the standard's. `undo` goes back to one.
+pub(crate) fn attempt<T: Target + LedgerSql>(
+    target: &mut T,
+    steps: &[Step<'_>],
+    undo: impl FnOnce(&mut T, &str) -> Result<(), Fault>,
+) -> Result<(), Fault> {
+    target.change("SAVEPOINT trailgate", &[])?;
+    let outcome = target.write(steps).map_err(|failure| failure.fault);
+    match &outcome {
+        Err(fault) if fault.is_transient() => return outcome,
+        Err(_) => undo(target, "ROLLBACK TO SAVEPOINT trailgate")?,
+        Ok(()) => {}
+    }
+    target.change("RELEASE SAVEPOINT trailgate", &[]).and(outcome)
 }
 
 pub(crate) fn unbound_slot() -> Fault {

@@ -167,6 +167,7 @@ impl SharedTable {
             key: (WRITES..columns.len()).collect(),
             columns,
             cascades: Vec::new(),
+            lineage: None,
         })
     }
 }

@@ -1,19 +1,16 @@
 //! Puts conflicts on record, with both rows, before either is changed.
 
 use super::peer_tables::Bound;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use crate::clock;
 use trailgate_databases::{KEPT_VALUE_BYTES, Target};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::fold::SetAction;
 use trailgate_protocol::peers::{Conflict, ConflictKind, ConflictRecord, Rank, Version, Write};
-use trailgate_protocol::record::name_row;
+use trailgate_protocol::record::{name_row, show_row};
 use trailgate_protocol::row::Cell;
-use trailgate_protocol::schema::Table;
 
 /// Bounds the memory that the local rows take.
 const VALUES_AT_ONCE: usize = 2000;
-/// The last that RFC 3339 can write.
-const LAST_MICROS: i64 = 253_402_300_799_999_999;
 
 pub(super) struct Met<'w> {
     pub conflict: Conflict<'w>,
@@ -21,24 +18,12 @@ pub(super) struct Met<'w> {
 }
 
 fn show_version(version: Version<'_>) -> String {
-    let time = UNIX_EPOCH + Duration::from_micros(version.unix_micros.clamp(0, LAST_MICROS).unsigned_abs());
     let rank = if version.rank == Rank::Lowest { String::new() } else { format!(", rank {}", version.rank) };
-    format!("{} at {}{rank}", version.origin, humantime::format_rfc3339_micros(time))
-}
-
-/// A JSON object, with the columns in the table's order.
-fn show_row(table: &Table, values: impl Iterator<Item = Option<String>>) -> String {
-    let pairs = table.columns.iter().zip(values).map(|(column, mut value)| {
-        if let Some(long) = value.as_mut().filter(|text| text.len() > KEPT_VALUE_BYTES) {
-            long.replace_range(long.floor_char_boundary(KEPT_VALUE_BYTES).., "...");
-        }
-        format!("{}: {}", serde_json::json!(column.name), serde_json::json!(value))
-    });
-    format!("{{{}}}", pairs.collect::<Vec<_>>().join(", "))
+    format!("{} at {}{rank}", version.origin, clock::show(version.unix_micros))
 }
 
 pub(super) fn record(bound: &Bound, conflicts: &[Met<'_>], target: &mut dyn Target) -> Result<(), Fault> {
-    let (table, detected_at) = (&bound.table, || humantime::format_rfc3339_micros(SystemTime::now()).to_string());
+    let (table, detected_at) = (&bound.table, || clock::show(clock::unix_micros()));
     for some in conflicts.chunks(VALUES_AT_ONCE.div_ceil(table.columns.len().max(1))) {
         // A delete's row is not compared, and may have more than its key only by chance.
         let rows: Vec<_> = some.iter().map(|met| met.write.row.row()).collect();
@@ -54,10 +39,10 @@ pub(super) fn record(bound: &Bound, conflicts: &[Met<'_>], target: &mut dyn Targ
                     kind: conflict.kind.name().into(),
                     winner: conflict.winner().into(),
                     local_version: show_version(conflict.local),
-                    local_row: local.map(|(values, _)| show_row(table, values.into_iter())),
+                    local_row: local.map(|(values, _)| show_row(table, values.into_iter(), KEPT_VALUE_BYTES)),
                     incoming_version: show_version(conflict.incoming),
                     incoming_row: (write.action != SetAction::Delete)
-                        .then(|| show_row(table, write.row.row().cells().map(Cell::to_text))),
+                        .then(|| show_row(table, write.row.row().cells().map(Cell::to_text), KEPT_VALUE_BYTES)),
                 })
             },
         );

@@ -42,6 +42,8 @@ pub(super) enum Added {
 pub(super) trait Changes<'a> {
     /// The records that follow are this batch's.
     fn enter(&mut self, batch: &'a Contents);
+    /// The changes that follow were committed then.
+    fn stamp(&mut self, _unix_micros: i64) {}
     fn add(&mut self, record: Record<'a>, at: &'a str, target: &mut Hand<'_>) -> Result<Added, Fault>;
     /// Writes the changes that were added since the last call. In order, a fault's step counts those changes.
     fn write(&mut self, target: &mut dyn Target) -> Result<(), WriteFault>;
@@ -138,6 +140,7 @@ impl Group<'_> {
             for record in contents.records() {
                 match record? {
                     Record::At { position, unix_micros, path: came_by } => {
+                        changes.stamp(unix_micros);
                         (work.place.0, path) = (self.gate.admit(position, unix_micros)?.then_some(position), came_by);
                     }
                     Record::Commit { position } => {

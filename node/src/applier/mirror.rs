@@ -2,6 +2,8 @@
 
 use super::cascade::{Cascader, Origin, STRIDE};
 use super::group::{Added, Changes, Hand};
+use super::lot::Note;
+use super::sieve::Sieve;
 use super::tables::{Mention, Tables};
 use foldhash::HashSet;
 use std::borrow::Cow;
@@ -10,7 +12,7 @@ use trailgate_databases::{Target, WriteFault};
 use trailgate_protocol::batch::Contents;
 use trailgate_protocol::fault::{Fault, Recovery};
 use trailgate_protocol::fold::{Fold, Folding, Slot, Step};
-use trailgate_protocol::record::{Change, Record, TableId};
+use trailgate_protocol::record::{Change, Record, TableId, name_row, unmapped};
 
 pub(super) struct Mirror<'a, 's> {
     route: &'s Route,
@@ -24,6 +26,10 @@ pub(super) struct Mirror<'a, 's> {
     put_off: Option<PutOff<'a>>,
     /// Of the row that comes next.
     is_unchecked: bool,
+    unmapped: Option<&'a str>,
+    unix_micros: i64,
+    /// In order only, for a route that may go on after a change fails. There is a note for each change.
+    sieve: Option<(&'s mut Sieve, Vec<Note<'a>>)>,
 }
 
 /// Deletes that cascade. They wait for more, since looking for children takes round trips.
@@ -44,7 +50,41 @@ impl<'a, 's> Mirror<'a, 's> {
             fold: Fold::default(),
             put_off: None,
             is_unchecked: false,
+            unmapped: None,
+            unix_micros: 0,
+            sieve: None,
         }
+    }
+
+    pub fn sifting(route: &'s Route, tables: &'s mut Tables, sieve: &'s mut Sieve) -> Self {
+        Self { sieve: Some((sieve, Vec::new())), ..Self::new(route, tables, true) }
+    }
+
+    fn noted(&mut self, position: &'a str, unmapped: Option<&'a str>) -> Added {
+        if let Some((_, notes)) = &mut self.sieve {
+            notes.push(Note { position, unix_micros: self.unix_micros, unmapped, id: None });
+        }
+        Added::Change
+    }
+
+    /// A row that its mapping could not make can only be parked.
+    fn check_parkable(&self, known: usize, change: Change<'_>, why: &str) -> Result<(), Fault> {
+        let known = &self.tables.known[known];
+        if self.sieve.as_ref().is_some_and(|(sieve, _)| sieve.may_park(known)) {
+            return Ok(());
+        }
+        let key = Some(name_row(&known.table, change.subject())).filter(|key| !key.is_empty());
+        Err(key.into_iter().fold(unmapped(why).table(&known.table.name), Fault::key))
+    }
+
+    /// `done` counts the changes before these steps.
+    fn put(&mut self, steps: &[Step<'a>], done: usize, target: &mut dyn Target) -> Result<(), WriteFault> {
+        match &mut self.sieve {
+            _ if steps.is_empty() => Ok(()),
+            Some((sieve, notes)) => sieve.write(self.tables, steps, &notes[done..], target),
+            None => target.write(steps),
+        }
+        .map_err(|failure| WriteFault { step: done.saturating_add(failure.step), ..failure })
     }
 
     /// `None` if more than steps is waiting.
@@ -127,11 +167,22 @@ impl<'a> Changes<'a> for Mirror<'a, '_> {
         self.mentions = batch.tables.iter().map(|table| self.tables.mention(table)).collect();
     }
 
+    fn stamp(&mut self, unix_micros: i64) {
+        self.unix_micros = unix_micros;
+    }
+
     #[inline]
     fn add(&mut self, record: Record<'a>, at: &'a str, target: &mut Hand<'_>) -> Result<Added, Fault> {
         let is_unchecked = std::mem::replace(&mut self.is_unchecked, matches!(record, Record::Unchecked));
         match &record {
+            &Record::Unmapped { why } => self.unmapped = Some(why),
             &Record::Row { table, change } => {
+                let why = self.unmapped.take();
+                if let Some((known, why)) = self.mentions[table as usize].known.zip(why)
+                    && self.tables.lacks(&self.mentions[table as usize], at)
+                {
+                    self.check_parkable(known, change, why)?;
+                }
                 let known = self.mentions[table as usize].known;
                 let cascades = |&index: &usize| {
                     let known = &self.tables.known[index];
@@ -147,7 +198,7 @@ impl<'a> Changes<'a> for Mirror<'a, '_> {
                         Some(table) => self.cascade(table, slot, at, change),
                         None => self.fold.push(slot, if self.is_ordered { &Folding::Never } else { folding }, change),
                     }
-                    return Ok(Added::Change);
+                    return Ok(self.noted(at, why));
                 }
             }
             Record::Truncate { tables } => {
@@ -155,7 +206,7 @@ impl<'a> Changes<'a> for Mirror<'a, '_> {
                 if !slots.is_empty() {
                     self.settle();
                     self.fold.truncate(slots);
-                    return Ok(Added::Change);
+                    return Ok(self.noted(at, None));
                 }
             }
             &Record::TableChanged { table, how } if self.tables.lacks(&self.mentions[table as usize], at) => {
@@ -169,15 +220,15 @@ impl<'a> Changes<'a> for Mirror<'a, '_> {
     fn write(&mut self, target: &mut dyn Target) -> Result<(), WriteFault> {
         self.settle();
         let (mut done, has_source_column) = (0, self.route.source_column.is_some());
-        let after = |done: usize| move |failure: WriteFault| WriteFault { step: done + failure.step, ..failure };
         for (before, origin) in std::mem::take(&mut self.cascades) {
-            if !before.is_empty() {
-                target.write(&before).map_err(after(done))?;
-            }
+            self.put(&before, done, target)?;
             done += before.len() + 1;
             let mut cascader = Cascader { tables: self.tables, target, at: origin.at, has_source_column };
             cascader.apply(&origin).map_err(|fault| WriteFault { step: done - 1, fault })?;
         }
-        target.write(&std::mem::take(&mut self.fold).finish()).map_err(after(done))
+        let steps = std::mem::take(&mut self.fold).finish();
+        self.put(&steps, done, target)?;
+        self.sieve.iter_mut().for_each(|(_, notes)| notes.clear());
+        Ok(())
     }
 }

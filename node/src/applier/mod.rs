@@ -2,14 +2,24 @@
 
 mod ahead;
 mod cascade;
+mod collision;
 mod conflicts;
 mod group;
 mod intake;
+mod lot;
 mod mirror;
 mod peer_tables;
 mod resolver;
+mod retry;
+mod sieve;
+mod skip;
 mod stream;
 mod tables;
+
+pub use intake::has_reached_until;
+pub use lot::table_id;
+pub use retry::retry;
+pub use skip::skip;
 
 use crate::load::{self, Loader};
 use crate::manager::{Halt, Shift, TargetSite, Worker, blocking};

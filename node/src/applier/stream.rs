@@ -5,10 +5,12 @@
 
 use super::ahead::{Ahead, Folded};
 use super::group::{Failure, Group, Hand, Mode, Written, mark};
-use super::intake::Intake;
+use super::intake::{Hold, Intake};
+use super::lot::Ground;
 use super::mirror::Mirror;
 use super::peer_tables::PeerTables;
 use super::resolver::Resolver;
+use super::sieve::Sieve;
 use super::tables::Tables;
 use crate::load;
 use crate::manager::{TargetSite, Worker, pause_after};
@@ -27,6 +29,9 @@ use trailgate_trail::failpoint::failpoint;
 
 /// An unfinished transaction holds locks on the target, so it is given up when its source falls silent.
 const STALL: Duration = Duration::from_secs(20);
+/// A delayed route applies what has come due this often, and looks this seldom when nothing has.
+const LEAST_DELAY_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_DELAY_PAUSE: Duration = Duration::from_secs(1);
 /// After a race with the application, a peer locks its keys before it looks at them, for this long.
 const LOCK_KEYS_FOR: Duration = Duration::from_secs(10);
 
@@ -45,6 +50,7 @@ pub(super) struct Streamer<'a> {
     worker: &'a Worker,
     target: &'a mut dyn Target,
     tables: Tables,
+    sieve: Sieve,
     peer: Option<Peer<'a>>,
     committed: Checkpoint,
     intake: Intake<'a>,
@@ -75,11 +81,12 @@ impl<'a> Streamer<'a> {
         loaded: Vec<LoadedTable>,
         planned_at: Option<Position>,
     ) -> Result<Self, Fault> {
+        let (tables, sieve) = (Tables::new(&site.route, loaded)?, Sieve::new(Ground::read(target)?, site.route.parks));
         Ok(Self {
             site,
             worker,
             target,
-            tables: Tables::new(&site.route.selection, loaded),
+            sieve,
             peer: group.map(|group| Peer {
                 group,
                 tables: PeerTables::default(),
@@ -88,7 +95,8 @@ impl<'a> Streamer<'a> {
                 patience: Patience::default(),
             }),
             appended: site.trail.watch(),
-            intake: Intake::after(site, &committed)?,
+            intake: Intake::after(site, &committed, &tables.last_load)?,
+            tables,
             gate: Gate::new(committed.bookmark.clone()),
             committed,
             mode: Mode::Folded,
@@ -141,6 +149,7 @@ impl<'a> Streamer<'a> {
             None => State::Running,
         };
         self.worker.status.advance(state, &self.committed.history, Some(&self.committed.bookmark), changes);
+        self.worker.status.update(|status| status.parked = self.sieve.ground.count);
     }
 
     /// Returns whether anything was appended in time.
@@ -148,7 +157,27 @@ impl<'a> Streamer<'a> {
         self.worker.wait(async { Ok(tokio::time::timeout(patience, self.appended.changed()).await.is_ok()) })
     }
 
+    /// Waits a little for a transaction's delay to end. No locks are held meanwhile.
+    fn await_delay(&mut self, mut committed_at: i64) -> Result<(), Fault> {
+        if self.uncommitted.is_some() {
+            committed_at = self.intake.end_of_held(&self.committed)?.unwrap_or(0).max(committed_at);
+            self.start_over()?;
+        }
+        self.intake.hold = Some(Hold::Delay(committed_at));
+        let waited =
+            Duration::from_micros(crate::clock::unix_micros().saturating_sub(committed_at).max(0).unsigned_abs());
+        self.worker
+            .cancel
+            .pause(self.site.route.delay.saturating_sub(waited).clamp(LEAST_DELAY_PAUSE, LONGEST_DELAY_PAUSE));
+        Ok(())
+    }
+
     fn idle(&mut self) -> Result<(), Fault> {
+        match self.intake.hold.take() {
+            Some(Hold::Until(fault)) => return self.rollback().and(Err(fault)),
+            Some(Hold::Delay(committed_at)) => return self.await_delay(committed_at),
+            None => {}
+        }
         if self.uncommitted.is_none() {
             return self.wait_for_trail(self.plan.map_or(STALL, |(since, _)| pause_after(since))).map(drop);
         }
@@ -166,7 +195,11 @@ impl<'a> Streamer<'a> {
     fn rollback(&mut self) -> Result<(), Fault> {
         self.gate = Gate::new(self.committed.bookmark.clone());
         let _turn = self.peer.as_mut().and_then(|peer| peer.turn.take());
-        self.uncommitted.take().map_or(Ok(()), |_| self.target.rollback())
+        self.uncommitted.take().map_or(Ok(()), |_| self.target.rollback())?;
+        if self.sieve.ground.is_changed {
+            self.sieve.ground = Ground::read(self.target)?;
+        }
+        Ok(())
     }
 
     fn begin(&mut self) -> Result<(), Fault> {
@@ -183,7 +216,7 @@ impl<'a> Streamer<'a> {
     /// Goes back to the checkpoint, in the target and in the trail.
     fn start_over(&mut self) -> Result<(), Fault> {
         self.rollback()?;
-        self.intake = Intake::after(self.site, &self.committed)?;
+        self.intake = Intake::after(self.site, &self.committed, &self.tables.last_load)?;
         Ok(())
     }
 
@@ -200,6 +233,9 @@ impl<'a> Streamer<'a> {
 
     /// Applies `group`, and those that follow for as long as there is a backlog.
     fn apply_on(&mut self, mut group: Vec<Contents>) -> Result<(), Failure> {
+        if self.mode == Mode::Folded && self.sieve.is_needed() {
+            self.mode = Mode::Ordered { through: self.committed.position().clone() };
+        }
         if !self.looks_ahead() {
             return self.apply(&group);
         }
@@ -250,10 +286,13 @@ impl<'a> Streamer<'a> {
 
     fn apply(&mut self, group: &[Contents]) -> Result<(), Failure> {
         self.within_transaction(group, |streamer| {
-            let Self { site, target, tables, peer, gate, mode, .. } = streamer;
+            let Self { site, target, tables, peer, gate, mode, sieve, .. } = streamer;
             let (route, is_ordered) = (&site.route, *mode != Mode::Folded);
             let reader = Group { route, target: Hand(Some(&mut **target)), gate, mode };
             match peer {
+                None if is_ordered && (route.parks || route.mappings.allow_collisions() || sieve.is_needed()) => {
+                    reader.write(group, &mut Mirror::sifting(route, tables, sieve))
+                }
                 None => reader.write(group, &mut Mirror::new(route, tables, is_ordered)),
                 Some(peer) => {
                     let locks = peer.locks_keys();
@@ -288,6 +327,11 @@ impl<'a> Streamer<'a> {
     fn commit(&mut self) -> Result<(), Fault> {
         let reached = Checkpoint { history: self.committed.history.clone(), bookmark: self.gate.passed().clone() };
         if reached.position() == self.committed.position() {
+            if matches!(&self.mode, Mode::Ordered { through } if through == reached.position())
+                && self.sieve.is_needed()
+            {
+                self.mode = Mode::Folded;
+            }
             return self.rollback();
         }
         self.target.move_checkpoint(Some(&self.committed), &reached)?;
@@ -295,7 +339,7 @@ impl<'a> Streamer<'a> {
         self.target.commit()?;
         failpoint("applier.after_commit");
         self.site.applied.send_replace(Some(reached.position().clone()));
-        self.committed = reached;
+        (self.committed, self.sieve.ground.is_changed) = (reached, false);
         let changes = self.uncommitted.take().unwrap_or(0);
         if let Some(peer) = &mut self.peer {
             peer.group.committed(changes);

@@ -3,15 +3,20 @@
 use super::cascade::Link;
 use super::group::Hand;
 use foldhash::HashMap;
-use trailgate_config::Selection;
+use trailgate_config::{Collisions, OnExists, Route, Selection};
 use trailgate_databases::{LoadedTable, Target};
-use trailgate_protocol::fault::Fault;
-use trailgate_protocol::fold::{Folding, Slot};
+use trailgate_protocol::fault::{Fault, Recovery};
+use trailgate_protocol::fold::{Folding, SetAction, Slot};
 use trailgate_protocol::position::Position;
 use trailgate_protocol::schema::{Table, TableName};
 
 pub(super) struct Known {
     pub table: Table,
+    /// Stands for its name among parked changes.
+    pub id: String,
+    pub collisions: Collisions,
+    /// An insert and a later delete of one row may be folded into nothing.
+    cancels: bool,
     pub loaded_at: Position,
     bound: Option<(Slot, Folding)>,
     /// For rows that were read from the target.
@@ -21,9 +26,11 @@ pub(super) struct Known {
 }
 
 pub(super) struct Tables {
-    selection: Selection,
+    /// Of those that the route takes, unless it gives some other names.
+    selection: Option<Selection>,
     pub known: Vec<Known>,
     by_name: HashMap<TableName, usize>,
+    by_slot: HashMap<Slot, usize>,
     /// A load is over once the applier has passed this.
     pub last_load: Position,
 }
@@ -36,6 +43,24 @@ pub(super) struct Mention<'a> {
 }
 
 impl Known {
+    fn new(route: &Route, table: Table, loaded_at: Position) -> Result<Self, Fault> {
+        let mapping = route.mappings.behind(&table);
+        if mapping.as_ref().is_some_and(|mapping| mapping.lineage() != table.lineage) {
+            return Err(Fault::new(Recovery::Resync, "a table's rules have changed since it was loaded")
+                .table(&table.name)
+                .remedy("change them back, or give the target's table its new columns or drop it there"));
+        }
+        let collisions = mapping.as_ref().map(|mapping| mapping.collisions()).unwrap_or_default();
+        let cancels = collisions.on_exists == OnExists::Error
+            || mapping.is_some_and(|mapping| mapping.ignores(SetAction::Delete));
+        let id = super::table_id(&table.name);
+        Ok(Self { table, id, collisions, cancels, loaded_at, bound: None, own_form: None, links: Vec::new() })
+    }
+
+    pub fn folding(&self) -> &Folding {
+        self.bound.as_ref().map_or(&Folding::Never, |(_, folding)| folding)
+    }
+
     /// Binds the table once more, with the source's columns but the target's types.
     pub fn own_form(&mut self, target: &mut dyn Target) -> Result<Slot, Fault> {
         if let Some(slot) = self.own_form {
@@ -53,17 +78,9 @@ impl Known {
 }
 
 impl Tables {
-    pub fn new(selection: &Selection, loaded: Vec<LoadedTable>) -> Self {
-        let known = |loaded: LoadedTable| {
-            Some(Known {
-                loaded_at: loaded.position?,
-                table: loaded.table,
-                bound: None,
-                own_form: None,
-                links: Vec::new(),
-            })
-        };
-        let mut known: Vec<Known> = loaded.into_iter().filter_map(known).collect();
+    pub fn new(route: &Route, loaded: Vec<LoadedTable>) -> Result<Self, Fault> {
+        let known = |loaded: LoadedTable| Some(Known::new(route, loaded.table, loaded.position?));
+        let mut known: Vec<Known> = loaded.into_iter().filter_map(known).collect::<Result<_, _>>()?;
         let by_name: HashMap<_, _> =
             known.iter().enumerate().map(|(index, known)| (known.table.name.clone(), index)).collect();
         for child in 0..known.len() {
@@ -73,12 +90,13 @@ impl Tables {
                 known[parent].links.push(link);
             }
         }
-        Self {
+        Ok(Self {
             by_name,
+            by_slot: HashMap::default(),
             last_load: known.iter().map(|known| &known.loaded_at).max().cloned().unwrap_or_default(),
             known,
-            selection: selection.clone(),
-        }
+            selection: (!route.mappings.rename_tables()).then(|| route.selection.clone()),
+        })
     }
 
     /// Whether each cascade that a delete from `table` may set off, at any depth, refers to a key that has one spelling.
@@ -102,7 +120,8 @@ impl Tables {
 
     /// Whether the route takes this table, and has not loaded it.
     pub fn is_new(&self, mention: &Mention<'_>) -> bool {
-        mention.known.is_none() && self.selection.includes(&mention.described.name)
+        mention.known.is_none()
+            && self.selection.as_ref().is_none_or(|selection| selection.includes(&mention.described.name))
     }
 
     /// Whether the target lacks what happened to this table at `position`. A load holds all that came
@@ -121,7 +140,7 @@ impl Tables {
         target: &mut Hand<'_>,
     ) -> Result<Option<&(Slot, Folding)>, Fault> {
         let Some(index) = mention.known.filter(|_| self.lacks(mention, position)) else { return Ok(None) };
-        let known = &mut self.known[index];
+        let known = &self.known[index];
         if !mention.is_checked {
             if !known.table.reads(mention.described) {
                 return Err(Fault::schema_changed(
@@ -129,11 +148,28 @@ impl Tables {
                     known.table.difference(mention.described).unwrap_or_default(),
                 ));
             }
-            if known.bound.is_none() {
-                known.bound = Some(target.get()?.bind(&known.table)?);
-            }
+            self.bind(index, target)?;
             mention.is_checked = true;
         }
-        Ok(known.bound.as_ref())
+        Ok(self.known[index].bound.as_ref())
+    }
+
+    pub fn bind(&mut self, index: usize, target: &mut Hand<'_>) -> Result<&(Slot, Folding), Fault> {
+        let known = &mut self.known[index];
+        Ok(match &mut known.bound {
+            Some(bound) => bound,
+            unbound => {
+                let (slot, folding) = target.get()?.bind(&known.table)?;
+                self.by_slot.insert(slot, index);
+                unbound
+                    .insert((slot, if known.cancels || folding == Folding::Never { folding } else { Folding::Inserts }))
+            }
+        })
+    }
+
+    pub fn bound_at(&self, slot: Slot) -> Result<&Known, Fault> {
+        let index =
+            self.by_slot.get(&slot).ok_or_else(|| Fault::transient("a table was written to before it was bound"))?;
+        Ok(&self.known[*index])
     }
 }

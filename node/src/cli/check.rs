@@ -2,7 +2,7 @@
 
 use super::{Failure, Host, Outcome, say};
 use crate::identity::{self, Credentials, Holder};
-use crate::load::{check_distinct, chosen_tables, plan};
+use crate::load::{check_distinct, chosen_tables, offers, plan};
 use crate::manager::{SourceSite, TargetSite};
 use serde::Serialize;
 use std::collections::{BTreeMap, HashSet};
@@ -140,8 +140,8 @@ fn check_databases(host: &Host, nodes: &[String], cluster_id: &str, reads_data: 
             };
             let mut source = source.source(&SourceSite::scope(cluster, cluster_id, from), &Cancel::default())?;
             let mut rows = 0;
-            for definition in chosen_tables(route, survey).0 {
-                rows += super::misfits::find(route, definition, &mut *source, &mut *target, &mut section.problems)?;
+            for offer in offers(route, survey).0 {
+                rows += super::misfits::find(route, &offer, &mut *source, &mut *target, &mut section.problems)?;
             }
             section.notes.push(format!("{rows} rows were read and tried against the target's types"));
             Ok(())
@@ -155,7 +155,7 @@ fn check_selection(route: &Route, survey: &Survey, section: &mut Section) {
     let refusals: Vec<Fault> =
         chosen_tables(route, survey).1.into_iter().filter(|fault| !section.problems.contains(fault)).collect();
     section.problems.extend(refusals);
-    let rules = route.peering.iter().flat_map(|peering| peering.patterns()).chain(route.columns.patterns());
+    let rules = route.peering.iter().flat_map(|peering| peering.patterns()).chain(route.mappings.patterns());
     let patterns = route.selection.tables.iter().flatten().chain(&route.selection.except).chain(rules);
     for idle in patterns.filter(|pattern| !survey.names.iter().any(|name| pattern.matches(name))) {
         section.warnings.push(format!("`{}` matches no table", idle.as_str()));

@@ -1,12 +1,12 @@
 //! `check --data`: finds the values that would stop a route.
 
-use trailgate_config::Route;
+use crate::load::{Offer, shape_chunk};
+use trailgate_config::{Route, Stamp};
 use trailgate_databases::{Source, Target};
 use trailgate_protocol::chunk::Chunk;
 use trailgate_protocol::encoding::Decompressor;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::record::name_row;
-use trailgate_protocol::schema::Definition;
 
 /// For each column.
 const SHOWN: u64 = 3;
@@ -14,25 +14,29 @@ const SHOWN: u64 = 3;
 /// Adds to `problems`, and returns how many rows were read.
 pub(super) fn find(
     route: &Route,
-    mut definition: Definition,
+    offer: &Offer,
     source: &mut dyn Source,
     target: &mut dyn Target,
     problems: &mut Vec<Fault>,
 ) -> Result<u64, Fault> {
-    let table = definition.table.clone();
+    let (table, mut definition) = (&offer.definition.table, offer.definition.clone());
     route.source_column.iter().try_for_each(|column| column.add_to_definition(&mut definition))?;
-    let Some(rehearsal) = target.rehearse(&definition)? else { return Ok(0) };
+    let rehearsal = target.rehearse(&definition)?;
+    if rehearsal.is_none() && !table.is_shaped() {
+        return Ok(0);
+    }
     let (mut counts, mut rows, mut decompressor) = (vec![0u64; table.columns.len()], 0, Decompressor::default());
-    source.preview(&table, &mut |packed| {
-        for row in Chunk::unpack(&packed, &mut decompressor)?.rows(table.columns.len())? {
+    let stamp = Stamp { unix_micros: crate::clock::unix_micros(), ..Stamp::default() };
+    source.preview(&offer.source, &mut |packed| {
+        shape_chunk(offer, &Chunk::unpack(&packed, &mut decompressor)?, stamp, &mut |row| {
             rows += 1;
             for (column, cell) in row.cells().enumerate() {
-                let Err(fault) = rehearsal(column, cell) else { continue };
+                let Some(Err(fault)) = rehearsal.as_ref().map(|rehearsal| rehearsal(column, cell)) else { continue };
                 counts[column] += 1;
-                problems.extend((counts[column] <= SHOWN).then(|| fault.table(&table.name).key(name_row(&table, row))));
+                problems.extend((counts[column] <= SHOWN).then(|| fault.table(&table.name).key(name_row(table, row))));
             }
-        }
-        Ok(())
+            Ok(())
+        })
     })?;
     let crowded = table.columns.iter().zip(counts).filter(|(_, count)| *count > SHOWN);
     problems.extend(crowded.map(|(column, count)| {

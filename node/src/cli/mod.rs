@@ -4,6 +4,7 @@ mod check;
 mod conflicts;
 mod control;
 mod demo;
+mod errors;
 mod files;
 mod host;
 mod misfits;
@@ -12,6 +13,7 @@ mod replicate;
 mod resync;
 mod retire;
 mod run;
+mod skip;
 mod status;
 mod teardown;
 mod wait;
@@ -66,11 +68,15 @@ enum Command {
     /// Return once every target holds all that was committed before now
     Wait(wait::Options),
     /// Start routes, or one actor of theirs
-    Start(control::Actors),
+    Start(control::Start),
     /// Stop routes, or one actor of theirs, also across restarts
     Stop(control::Actors),
     /// Copy a flow's tables again, replacing the target's rows
     Resync(resync::Options),
+    /// List, retry or discard the changes that are parked
+    Errors(errors::Options),
+    /// Show the transaction at which a route has stopped, and pass over it
+    Skip(skip::Options),
     /// Show the conflicts between peers, with both rows and the winner
     Conflicts(conflicts::Options),
     /// Go on without a database that is lost for good
@@ -151,6 +157,8 @@ async fn dispatch(Cli { config, command }: Cli) -> Outcome {
         Command::Start(actors) => control::start(&host()?, &actors).await,
         Command::Stop(actors) => control::stop(&host()?, &actors).await,
         Command::Resync(options) => resync::run(&host()?, &options).await,
+        Command::Errors(options) => errors::run(&host()?, options).await,
+        Command::Skip(options) => skip::run(&host()?, &options).await,
         Command::Conflicts(options) => conflicts::run(&host()?, &options).await,
         Command::Retire(options) => retire::run(&host()?, &options).await,
         Command::Teardown(options) => teardown::run(&host()?, &options).await,

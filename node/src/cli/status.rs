@@ -51,6 +51,15 @@ impl<'a> Statuses<'a> {
         ))
     }
 
+    /// Says so if `actor` has parked changes.
+    pub fn parked(&self, actor: &ActorId) -> Option<String> {
+        let (count, route) = (self.of(actor).map(|status| status.parked).filter(|count| *count > 0)?, actor.route()?);
+        Some(format!(
+            "{route} has parked {count} changes; see: trailgate errors {} --from {} --to {}",
+            route.flow, route.from, route.to
+        ))
+    }
+
     pub fn unreachable(&self) -> impl Iterator<Item = String> {
         self.unreachable_for(&self.client.cluster.routes)
     }
@@ -97,6 +106,7 @@ impl<'a> Statuses<'a> {
                         (State::Loading, done) if done < status.load.len() => {
                             format!("loading {done}/{}", status.load.len())
                         }
+                        (state, _) if status.parked > 0 => format!("{state}, {} parked", status.parked),
                         (state, _) => state.to_string(),
                     },
                     status.position.as_ref().map(|position| printable(position.as_str())).unwrap_or_default(),
@@ -140,6 +150,7 @@ impl<'a> Statuses<'a> {
                 "last_commit": committed.map(|time| humantime::format_rfc3339_micros(time).to_string()),
                 "lag_seconds": self.lag(&actor).map(|lag| lag.as_secs_f64()),
                 "changes": status.map(|status| status.changes),
+                "parked": status.map(|status| status.parked),
                 "trail_bytes": status.map(|status| status.trail_bytes),
                 "load": status.map(|status| &status.load),
                 "fault": fault,
@@ -163,10 +174,13 @@ pub(super) async fn run(host: &Host, as_json: bool) -> Outcome {
             .retired()
             .iter()
             .for_each(|name| say(format_args!("\n{name} is retired, and can be taken out of the cluster file")));
-        let troubles = actors.iter().filter_map(|(_, actor)| statuses.trouble(actor, advise));
+        let troubles = actors
+            .iter()
+            .flat_map(|(_, actor)| statuses.trouble(actor, advise).into_iter().chain(statuses.parked(actor)));
         statuses.unreachable().chain(troubles).for_each(|trouble| say(format_args!("\n{trouble}")));
     }
-    let is_well =
-        actors.iter().all(|(_, actor)| statuses.of(actor).is_some_and(|status| status.state != State::Stopped));
+    let is_well = actors.iter().all(|(_, actor)| {
+        statuses.of(actor).is_some_and(|status| status.state != State::Stopped && status.parked == 0)
+    });
     if is_well { Ok(()) } else { Err(Failure::Reported(1)) }
 }

@@ -87,7 +87,14 @@ pub(super) async fn caught_up(
             let further = routes.iter().copied().filter(|route| route.place.hops >= hop).collect();
             round(client, further, advise, &mut bars, &obstacles).await?;
         }
-        Ok(())
+        let statuses = Statuses::of_all(client).await;
+        let parked: Vec<String> =
+            routes.iter().filter_map(|route| statuses.parked(&ActorId::Applier(route.id.clone()))).collect();
+        if parked.is_empty() {
+            Ok(())
+        } else {
+            Err(Failure::Finding(format!("all else is caught up, but {}", parked.join("\n"))))
+        }
     };
     let outcome = tokio::time::timeout(timeout.unwrap_or(Duration::MAX), rounds).await;
     outcome.unwrap_or_else(|_| Err(Failure::Finding(format!("time ran out\n\n{}", obstacles.borrow().join("\n\n")))))

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use trailgate_config::{LoadMode, Route};
-use trailgate_databases::{Presence, Progress, Survey, Target};
+use trailgate_databases::{Presence, Progress, Target};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::link::RouteId;
 use trailgate_protocol::schema::{Definition, Recipe, Table, TableName};
@@ -36,35 +36,6 @@ pub fn check_distinct(source_identity: &str, target: &mut dyn Target) -> Result<
         }
         false => Ok(()),
     }
-}
-
-/// The route's share of a survey, and every reason why it cannot have all that it asks for.
-pub fn chosen_tables(route: &Route, survey: &Survey) -> (Vec<Definition>, Vec<Fault>) {
-    let refused =
-        survey.refused.iter().filter(|(name, _)| route.selection.includes(name)).map(|(_, fault)| fault.clone());
-    let tables = survey.tables.iter().filter(|definition| route.selection.includes(&definition.table.name));
-    let (tables, mut refused): (Vec<Definition>, Vec<Fault>) = (tables.cloned().collect(), refused.collect());
-    for table in tables.iter().map(|definition| &definition.table) {
-        let is_followed =
-            |parent: &TableName| tables.iter().any(|other| other.table.name == *parent && !other.table.key.is_empty());
-        refused.extend(table.cascades.iter().filter(|cascade| !is_followed(&cascade.parent)).map(|cascade| {
-            Fault::definite("a table's rows change by a cascade that cannot be followed")
-                .table(&table.name)
-                .cause(format!(
-                    "the log has only the changes of its parent {}, which the flow leaves out or which has no key",
-                    cascade.parent
-                ))
-                .remedy("take the parent too and give it a primary key, or leave this table out with `except`")
-        }));
-        let lacks = |name: &&str| !table.columns.iter().any(|column| column.name.eq_ignore_ascii_case(name));
-        refused.extend(route.columns.named_for(&table.name).filter(lacks).map(|name| {
-            Fault::definite("the source has no such column")
-                .table(&table.name)
-                .column(name)
-                .remedy("correct the cluster file")
-        }));
-    }
-    (tables, refused)
 }
 
 /// The loaded tables that must be loaded again with one of `tables` that is not loaded: that load will
@@ -106,9 +77,10 @@ pub(super) fn parents_first(mut jobs: Vec<Job>) -> Vec<Job> {
 /// should the flow take them again, their changes in between would be missing.
 pub fn chosen_progress(target: &mut dyn Target, route: &Route) -> Result<Progress, Fault> {
     let Progress { checkpoint, tables } = target.progress()?;
-    let (tables, left_out): (Vec<_>, Vec<_>) = tables
-        .into_iter()
-        .partition(|loaded| route.selection.includes(&loaded.table.name) || loaded.table.name == every_table());
+    let is_taken =
+        |table: &Table| route.selection.includes(table.source_name()) && route.mappings.behind(table).is_some();
+    let (tables, left_out): (Vec<_>, Vec<_>) =
+        tables.into_iter().partition(|loaded| is_taken(&loaded.table) || loaded.table.name == every_table());
     left_out.iter().try_for_each(|loaded| target.forget_table(&loaded.table.name))?;
     Ok(Progress { checkpoint, tables })
 }
@@ -162,10 +134,11 @@ pub fn plan(
                 .remedy("rename one, or leave it out with `except`")));
         } else if recorded.get(name) != Some(&true) {
             let is_reload = recorded.contains_key(name) || recorded.contains_key(&every_table());
-            let (mode, is_first_start) = (
-                if is_reload { LoadMode::Replace } else { route.load },
-                progress.checkpoint.is_none() && recorded.is_empty(),
-            );
+            let keeps_past_rows =
+                route.mappings.behind(&definition.table).is_some_and(|mapping| mapping.keeps_past_rows());
+            let again = if keeps_past_rows { LoadMode::Merge } else { LoadMode::Replace };
+            let (mode, is_first_start) =
+                (if is_reload { again } else { route.load }, progress.checkpoint.is_none() && recorded.is_empty());
             let widened = route.source_column.iter().try_for_each(|column| column.add_to_definition(&mut definition));
             jobs.push(widened.and_then(|()| job(route, definition, mode, is_first_start, target)));
         }
@@ -193,6 +166,9 @@ pub fn job(
         // A key that another source has is then refused, and never overwritten.
         (_, true) if !fillers(route, sharers(route).collect(), &table.name, target, 1)?.is_empty() => Fill::Insert,
         (LoadMode::Replace, true) => Fill::Replace,
+        (LoadMode::Merge, true) if route.mappings.behind(table).is_some_and(|mapping| mapping.is_history()) => {
+            Fill::Insert
+        }
         (LoadMode::Merge, true) if !table.key.is_empty() => Fill::Merge,
         (LoadMode::Merge, true) => {
             return Err(Fault::definite("a table with no key cannot be merged into one that has rows")

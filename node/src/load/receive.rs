@@ -116,9 +116,14 @@ impl Loader<'_> {
     /// Copies tables, several at once.
     pub fn copy(&mut self, jobs: Vec<Job>) -> Result<(), Fault> {
         let lanes = (self.target.load_lanes() / (1 + self.site.route.place.shares_target_with.len())).max(1);
+        let (has_parking, mappings) = (self.target.has_parking()?, &self.site.route.mappings);
         self.copy_with(jobs, lanes, |lane, job| {
             // First, so that a second applier waits or fails here, and not over the rows.
             lane.target.record_load(&job.definition.table, &lane.snapshot.position)?;
+            // The copy has all that they would have done, unless they are themselves the record.
+            if has_parking && !mappings.behind(&job.definition.table).is_some_and(|mapping| mapping.is_history()) {
+                lane.target.discard_table(&crate::applier::table_id(&job.definition.table.name))?;
+            }
             lane.fill(job, |_, _| Ok(()))?;
             job.recipe.iter().try_for_each(|_| lane.target.capture_created(&job.definition.table.name))
         })
@@ -258,10 +263,11 @@ impl Lane<'_> {
         let (route, are_counted) = (&site.route, landing.is_none());
         let own = if route.peering.is_some() { target.describe(landing.unwrap_or(&table.name))? } else { None };
         let spellings = own.map(|own| Spellings::new(table, &own.table)).unwrap_or_default();
-        let is_as_it_was = fill != Fill::Merge && route.source_column.is_none() && spellings.are_free();
+        let is_as_it_was =
+            fill != Fill::Merge && !table.is_shaped() && route.source_column.is_none() && spellings.are_free();
         let native = is_as_it_was.then(|| target.native_load(slot)).flatten();
         let form = if native.is_some() { Form::Native } else { Form::Cells };
-        let request = RouteRequest::Copy { snapshot: snapshot.id, table: table.clone(), form };
+        let request = RouteRequest::Copy { snapshot: snapshot.id, table: table.clone().into(), form };
         let (mut stream, mut count) = (worker.wait(worker.peers.ask_source(route, request))?, None);
         let mut next = || {
             if let Some(count) = count.take() {

@@ -15,6 +15,11 @@ pub fn no_such_table(pattern: &Pattern) -> Fault {
         .remedy("name it as the source does, or leave out --table to copy every table")
 }
 
+/// By the source's name or by the target's.
+fn names(pattern: &Pattern, table: &Table) -> bool {
+    pattern.matches(&table.name) || pattern.matches(table.source_name())
+}
+
 /// A source that is gone can never give its rows again, so only an operator may delete them.
 fn give_up_rows(target: &mut dyn Target, table: &TableName, filler: &str, is_live: bool) -> Result<(), Fault> {
     let own = target.describe(table)?.filter(|_| !is_live);
@@ -47,11 +52,14 @@ pub fn request_resync(sites: &[Arc<TargetSite>], patterns: &[Pattern], retired: 
     let (mut chosen, mut emptied) = (Vec::new(), BTreeSet::new());
     for route in sites.iter().map(|site| &site.route) {
         let loaded = target.of_route(&route.id.key()).progress()?.tables.into_iter().map(|loaded| loaded.table);
-        for table in
-            loaded.filter(|table| patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&table.name)))
+        for table in loaded.filter(|table| patterns.is_empty() || patterns.iter().any(|pattern| names(pattern, table)))
         {
-            let fillers =
-                if table.name == every_table() { Vec::new() } else { other_fillers(route, &table.name, &mut *target)? };
+            let is_kept = route.mappings.behind(&table).is_some_and(|mapping| mapping.keeps_past_rows());
+            let fillers = if table.name == every_table() || is_kept {
+                Vec::new()
+            } else {
+                other_fillers(route, &table.name, &mut *target)?
+            };
             for spared in fillers.iter().filter(|other| !sites.iter().any(|site| site.route.id.key() == **other)) {
                 let is_live = route
                     .place
@@ -64,8 +72,7 @@ pub fn request_resync(sites: &[Arc<TargetSite>], patterns: &[Pattern], retired: 
             chosen.push((route.id.key(), table));
         }
     }
-    if let Some(unknown) = patterns.iter().find(|pattern| !chosen.iter().any(|(_, table)| pattern.matches(&table.name)))
-    {
+    if let Some(unknown) = patterns.iter().find(|pattern| !chosen.iter().any(|(_, table)| names(pattern, table))) {
         return Err(no_such_table(unknown));
     }
 

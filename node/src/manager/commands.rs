@@ -12,11 +12,11 @@ use trailgate_databases::Cancel;
 use trailgate_protocol::fault::{Fault, Recovery};
 use trailgate_protocol::link::{Command, Outcome, RouteId, RouteRequest};
 use trailgate_protocol::position::{Checkpoint, Position};
-use trailgate_protocol::status::ActorId;
+use trailgate_protocol::status::{ActorId, ActorStatus};
 
 #[derive(Clone)]
 pub struct Commands {
-    site: Arc<Site>,
+    pub(super) site: Arc<Site>,
     manager: Addr<Manager>,
     /// Commands that stop and start actors take turns.
     turn: Arc<tokio::sync::Mutex<()>>,
@@ -52,14 +52,19 @@ impl Commands {
 
     pub async fn run(&self, command: Command) -> Result<Outcome, Fault> {
         let _turn = match command {
-            Command::Status | Command::Now { .. } | Command::Conflicts { .. } => None,
+            Command::Status | Command::Now { .. } | Command::Conflicts { .. } | Command::Parked { .. } => None,
             _ => Some(self.turn.lock().await),
         };
         let done = async {
             match command {
                 Command::Status => return self.manager.send(Report).await.map(Outcome::Status).map_err(stopping),
                 Command::Now { database } => return self.now(&database).await.map(Outcome::Now),
-                Command::Start(actors) => self.release(actors).await,
+                Command::Start(actors) => self.start(actors).await,
+                Command::StartUntil { route, until } => self.start_until(&route, until).await,
+                Command::Parked { route, limit } => return self.parked(&route, limit).await.map(Outcome::Parked),
+                Command::Retry { route } => return self.retry(&route).await.map(Outcome::Parked),
+                Command::Discard { route, ids } => return self.discard(&route, ids).await.map(Outcome::Parked),
+                Command::Skip { route, confirmed } => return self.skip(&route, confirmed).await.map(Outcome::Upcoming),
                 Command::Stop(actors) => self.hold(actors, true).await,
                 Command::MendCapture { database } => self.mend_capture(database).await,
                 Command::Resync { routes, tables } => self.resync(routes, patterns(&tables)?).await,
@@ -81,13 +86,13 @@ impl Commands {
         done.instrument(self.site.span.clone()).await
     }
 
-    async fn hold(&self, actors: Vec<ActorId>, is_remembered: bool) -> Result<(), Fault> {
+    pub(super) async fn hold(&self, actors: Vec<ActorId>, is_remembered: bool) -> Result<(), Fault> {
         let exits = self.manager.send(Hold { actors, is_remembered }).await.map_err(stopping)??;
         futures_util::future::join_all(exits).await;
         Ok(())
     }
 
-    async fn release(&self, actors: Vec<ActorId>) -> Result<(), Fault> {
+    pub(super) async fn release(&self, actors: Vec<ActorId>) -> Result<(), Fault> {
         self.manager.send(Release(actors)).await.map_err(stopping)?
     }
 
@@ -100,6 +105,11 @@ impl Commands {
         self.hold(actors.clone(), false).await?;
         let outcome = blocking(work).await;
         self.release(actors).await.and(outcome)
+    }
+
+    pub(super) async fn status_of(&self, actor: &ActorId) -> Result<ActorStatus, Fault> {
+        let all = self.manager.send(Report).await.map_err(stopping)?.actors;
+        Ok(all.into_iter().find(|(id, _)| id == actor).map(|(_, status)| status).unwrap_or_default())
     }
 
     pub fn has_manager(&self) -> bool {
@@ -119,7 +129,7 @@ impl Commands {
         self.site.sources.get(database).cloned().ok_or_else(|| self.not_here(database))
     }
 
-    fn target(&self, route: &RouteId) -> Result<Arc<TargetSite>, Fault> {
+    pub(super) fn target(&self, route: &RouteId) -> Result<Arc<TargetSite>, Fault> {
         self.site.targets.get(route).cloned().ok_or_else(|| self.not_here(route))
     }
 
@@ -136,9 +146,7 @@ impl Commands {
 
     async fn mend_capture(&self, database: String) -> Result<(), Fault> {
         let (site, capture) = (self.source(&database)?, ActorId::Capture(database));
-        let status = self.manager.send(Report).await.map_err(stopping)?;
-        let fault = status.actors.into_iter().find(|(id, _)| *id == capture).and_then(|(_, status)| status.fault);
-        if fault.is_none_or(|fault| fault.details().recovery != Recovery::Resync) {
+        if self.status_of(&capture).await?.fault.is_none_or(|fault| fault.details().recovery != Recovery::Resync) {
             return Ok(());
         }
         tracing::warn!("starting a new history for {}", site.scope.database);
@@ -150,7 +158,14 @@ impl Commands {
     }
 
     /// The routes all end at one database.
-    async fn resync(&self, routes: Vec<RouteId>, tables: Vec<Pattern>) -> Result<(), Fault> {
+    async fn resync(&self, mut routes: Vec<RouteId>, tables: Vec<Pattern>) -> Result<(), Fault> {
+        // The ranges of a table that is split cannot be told apart in the target, so they are copied together.
+        let split = routes
+            .iter()
+            .filter_map(|route| self.site.cluster.route(route))
+            .flat_map(|route| route.place.split_with.clone());
+        let more: std::collections::BTreeSet<RouteId> = split.filter(|route| !routes.contains(route)).collect();
+        routes.extend(more);
         let sites = routes.iter().map(|route| self.target(route)).collect::<Result<Vec<_>, _>>()?;
         let Some(RouteId { flow, from, to }) = routes.into_iter().next() else { return Ok(()) };
         let retired = self.site.retired.clone();

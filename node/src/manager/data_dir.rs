@@ -1,12 +1,14 @@
 //! A node's data folder: one process at a time, one cluster, private to its owner.
 
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use trailgate_protocol::fault::Fault;
+use trailgate_protocol::link::RouteId;
+use trailgate_protocol::parked::Until;
 use trailgate_protocol::status::ActorId;
 
 const FORMAT_VERSION: u16 = 1;
@@ -22,6 +24,9 @@ struct Record {
     stopped: BTreeSet<ActorId>,
     #[serde(default)]
     retired: BTreeSet<String>,
+    /// By route.
+    #[serde(default)]
+    until: BTreeMap<String, Until>,
 }
 
 pub struct DataDir {
@@ -84,7 +89,7 @@ impl DataDir {
         let unreadable = || Fault::definite(format!("{} is damaged, or from a newer release", path.display()));
         record.map(Some).ok_or_else(|| {
             unreadable()
-                .remedy("upgrade Trailgate, or delete the file: it says only which actors are stopped or retired")
+                .remedy("upgrade Trailgate, or delete the file: it says only which actors are stopped, are to stop, or are retired")
         })
     }
 
@@ -108,9 +113,21 @@ impl DataDir {
         self.save(|record| record.retired.clone_from(retired))
     }
 
+    pub fn until(&self, route: &RouteId) -> Result<Option<Until>, Fault> {
+        Ok(self.record()?.and_then(|mut record| record.until.remove(&route.key())))
+    }
+
+    pub fn save_until(&self, route: &RouteId, until: Option<Until>) -> Result<(), Fault> {
+        self.save(|record| {
+            record.until.remove(&route.key());
+            record.until.extend(until.map(|until| (route.key(), until)));
+        })
+    }
+
     fn save(&self, change: impl FnOnce(&mut Record)) -> Result<(), Fault> {
-        let (cluster, node, (stopped, retired)) = (self.cluster.clone(), self.node.clone(), Default::default());
-        let mut record = self.record()?.unwrap_or(Record { format: FORMAT_VERSION, cluster, node, stopped, retired });
+        let (cluster, node, (stopped, retired, until)) = (self.cluster.clone(), self.node.clone(), Default::default());
+        let mut record =
+            self.record()?.unwrap_or(Record { format: FORMAT_VERSION, cluster, node, stopped, retired, until });
         change(&mut record);
         let save = || {
             let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;

@@ -6,6 +6,7 @@
 mod commands;
 mod data_dir;
 mod keeper;
+mod mending;
 mod retired;
 mod shift;
 mod site;

@@ -11,6 +11,7 @@ use trailgate_config::{Cluster, Route, TrailLimits};
 use trailgate_databases::{Cancel, Captured, Database, Source, SourceScope, Target, TargetScope};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::link::RouteId;
+use trailgate_protocol::parked::Until;
 use trailgate_protocol::position::{Checkpoint, Position};
 use trailgate_protocol::record::Path;
 use trailgate_protocol::status::{ActorId, ActorStatus, State};
@@ -67,6 +68,8 @@ pub struct TargetSite {
     pub routes_here: usize,
     /// What the target has committed. `None` until the applier has lined the trail up with that.
     pub applied: watch::Sender<Option<Position>>,
+    /// Where an operator has told the applier to stop.
+    pub until: parking_lot::Mutex<Option<Until>>,
     /// The trail is at its limit.
     pub is_full: watch::Sender<bool>,
 }
@@ -76,9 +79,14 @@ impl SourceSite {
     pub fn scope(cluster: &Cluster, cluster_id: &str, database: &str) -> SourceScope {
         let selections: Vec<_> = cluster.routes_from(database).map(|route| route.selection.clone()).collect();
         let wants = Arc::new(move |table: &_| selections.iter().any(|selection| selection.includes(table)));
+        let mapped: Vec<_> =
+            cluster.routes_from(database).map(|route| (route.selection.clone(), route.mappings.clone())).collect();
+        let needs_old_rows = Arc::new(move |table: &_| {
+            mapped.iter().any(|(selection, mappings)| mappings.need_old_rows(table) && selection.includes(table))
+        });
         let routes: Vec<Route> = cluster.routes_from(database).cloned().collect();
         let forwards = Arc::new(move |path: Path<'_>| routes.iter().any(|route| route.may_pass(path.databases())));
-        SourceScope { cluster: cluster_id.into(), database: database.into(), wants, forwards }
+        SourceScope { cluster: cluster_id.into(), database: database.into(), wants, needs_old_rows, forwards }
     }
 
     /// The routes that the trail is kept for.
@@ -111,7 +119,7 @@ impl SourceSite {
 
 impl TargetSite {
     pub fn scope(cluster: &Cluster, cluster_id: &str, route: &Route) -> TargetScope {
-        let columns = route.columns.clone();
+        let mappings = route.mappings.clone();
         let captured = || Captured {
             scope: SourceSite::scope(cluster, cluster_id, &route.id.to),
             is_forwarded: route.place.is_forwarded,
@@ -121,7 +129,10 @@ impl TargetSite {
             route: route.id.key(),
             source_column: route.source_column.clone(),
             captured: route.place.is_marked.then(captured),
-            column_rules: Some(Arc::new(move |table| columns.of(table))),
+            column_rules: Some(Arc::new(move |table| {
+                mappings.behind(table).map(|mapping| mapping.column_rules()).unwrap_or_default()
+            })),
+            parks: route.parks,
             group: route.peering.as_ref().map(|_| route.id.flow.clone()),
         }
     }
@@ -178,6 +189,7 @@ impl Site {
                     creating: Arc::clone(&creating),
                     routes_here,
                     applied: watch::Sender::new(None),
+                    until: data_dir.until(&route.id)?.into(),
                     is_full: watch::Sender::new(false),
                 }));
             }

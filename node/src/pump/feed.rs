@@ -1,5 +1,6 @@
 //! Sends the trail from where the collector stands, at most a window ahead of what it has acknowledged.
 
+use super::reshape::Reshaper;
 use crate::link::{Receiver, Sender, Stream};
 use crate::manager::{SourceSite, Status, blocking};
 use crate::telemetry::of_batch;
@@ -77,6 +78,7 @@ async fn send(
     sender: &mut Sender,
 ) -> Result<(), Fault> {
     let (mut appended, mut acknowledged) = (site.trail.watch(), window.subscribe());
+    let mut reshaper = Reshaper::new(route)?;
     loop {
         // Neither wait can fail, since both senders outlive this.
         drop(acknowledged.wait_for(Window::is_open).await);
@@ -89,7 +91,10 @@ async fn send(
             drop(appended.changed().await);
             continue;
         };
-        let batch = chosen_changes(route, batch).await?;
+        let mut batch = chosen_changes(route, batch).await?;
+        if reshaper.has_work_in(&batch) {
+            (batch, reshaper) = blocking(move || Ok((reshaper.reshape(&batch)?, reshaper))).await?;
+        }
         let (header, bytes) = (batch.header(), batch.bytes().len());
         window.send_modify(|window| window.sent(bytes, header.end.clone()));
         sender.data(batch.bytes().clone()).instrument(of_batch(tracing::debug_span!("send", bytes), header.id)).await?;

@@ -1,6 +1,7 @@
 //! The Pump: serves one route from its source's node. It sends the trail, and the rows of a load.
 
 mod feed;
+mod reshape;
 
 use crate::link::Stream;
 use crate::load::LoadServer;
@@ -65,7 +66,7 @@ impl Handler<Serve> for Pump {
                 }
                 RouteRequest::Catalog { start } => load.catalog(start, &mut stream).await,
                 RouteRequest::Snapshot => load.snapshot(&mut stream).await,
-                RouteRequest::Copy { snapshot, table, form } => load.copy(snapshot, table, form, &mut stream).await,
+                RouteRequest::Copy { snapshot, table, form } => load.copy(snapshot, *table, form, &mut stream).await,
                 between_peers => peers::serve(group, &route, worker, between_peers, &mut stream).await,
             };
             if let Err(fault) = outcome {

@@ -5,11 +5,6 @@ use crate::record::name_row;
 use crate::row::{Cell, Row};
 use crate::schema::{Definition, Kind, Table};
 
-fn counterpart(table: &Table, name: &str) -> Option<usize> {
-    let named = |is_it: &dyn Fn(&str) -> bool| table.columns.iter().position(|column| is_it(&column.name));
-    named(&|own| own == name).or_else(|| named(&|own| own.eq_ignore_ascii_case(name)))
-}
-
 /// Refuses a key that `given` compares otherwise than this peer's table does, or will once `engine` has created it.
 pub fn check_keys(given: &Definition, own: Option<&Definition>, engine: &str) -> Result<(), Fault> {
     let (table, is_foreign) = (&given.table, given.table.engine != engine);
@@ -23,7 +18,7 @@ pub fn check_keys(given: &Definition, own: Option<&Definition>, engine: &str) ->
                 .remedy(remedy))
         };
         let ours = match own {
-            Some(own) => counterpart(&own.table, &column.name).and_then(|at| own.traits.get(at)?.equality.as_ref()),
+            Some(own) => own.table.column(&column.name).and_then(|at| own.traits.get(at)?.equality.as_ref()),
             None => theirs.filter(|_| !is_foreign),
         };
         if theirs != ours {
@@ -97,7 +92,7 @@ impl Spellings {
 
     /// `given` describes the rows that will come.
     pub fn new(given: &Table, own: &Table) -> Self {
-        let own_kind = |&at: &usize| Some((at, own.columns[counterpart(own, &given.columns[at].name)?].kind));
+        let own_kind = |&at: &usize| Some((at, own.columns[own.column(&given.columns[at].name)?].kind));
         let foreign = given.key.iter().filter(|_| given.engine != own.engine);
         Self(foreign.filter_map(own_kind).filter(|(_, kind)| spelling(*kind).is_some()).collect())
     }

@@ -30,6 +30,7 @@ fn table(name: &str, columns: usize) -> Table {
         columns: (0..columns).map(column).collect(),
         key: vec![0],
         cascades: Vec::new(),
+        lineage: None,
     }
 }
 

@@ -258,6 +258,7 @@ impl Relation {
             columns: self.columns.iter().map(|column| column.shape.column(&column.name)).collect(),
             key: (0..self.columns.len()).filter(|&column| self.columns[column].is_key).collect(),
             cascades: self.cascades.clone(),
+            lineage: None,
         }
     }
 

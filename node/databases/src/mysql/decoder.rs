@@ -193,6 +193,7 @@ impl<'a> Decoder<'a> {
                 .any(|known| matches!(&known.1, Use::Versions(own) if own == id))
         };
         let is_shared = !self.is_settled && matches!(purpose, Use::Captured(_, id) if is_shared(id));
+        let keeps_old = is_shared || (self.scope.needs_old_rows)(&map.table.name);
         let (mut old, mut new) = (std::mem::take(&mut self.old), std::mem::take(&mut self.new));
         while !body.0.is_empty() {
             let (left, mut documents) = (body.0.len(), Vec::new());
@@ -209,7 +210,7 @@ impl<'a> Decoder<'a> {
                 Use::Notices => self.notice(Row::take(&mut &new[..], map.table.columns.len())?, cutter)?,
                 Use::Versions(id) => self.version(id, Row::take(&mut &new[..], map.table.columns.len())?, cutter)?,
                 Use::Captured(table, id) => {
-                    let action = action(&map.table, &mut old, &mut new, is_shared)?;
+                    let action = action(&map.table, &mut old, &mut new, keeps_old)?;
                     if is_shared {
                         self.release(cutter, |waiting| waiting.id == *id)?;
                         self.waiting.push(Waiting {
@@ -365,8 +366,8 @@ fn put_rows(rows: &[&[u8]], out: &mut Vec<u8>) -> Result<(), Fault> {
     Ok(())
 }
 
-/// Leaves in `old` and `new` the rows that the action calls for. Peers need the whole old row of an update.
-fn action(table: &Table, old: &mut Vec<u8>, new: &mut Vec<u8>, is_shared: bool) -> MyResult<Action> {
+/// Leaves in `old` and `new` the rows that the action calls for. Peers and mappings need the whole old row of an update.
+fn action(table: &Table, old: &mut Vec<u8>, new: &mut Vec<u8>, keeps_old: bool) -> MyResult<Action> {
     if old.is_empty() || new.is_empty() {
         return Ok(if old.is_empty() { Action::Insert } else { Action::Delete });
     }
@@ -381,12 +382,12 @@ fn action(table: &Table, old: &mut Vec<u8>, new: &mut Vec<u8>, is_shared: bool) 
         new.clear();
         filled.row().put(new);
         return if filled.row().key(&table.key).is_some() {
-            action(table, old, new, is_shared)
+            action(table, old, new, keeps_old)
         } else {
             Ok(Action::UpdateFrom)
         };
     }
-    if is_shared || table.key.is_empty() || key != before.key(&table.key) {
+    if keeps_old || table.key.is_empty() || key != before.key(&table.key) {
         return Ok(Action::UpdateFrom);
     }
     old.clear();

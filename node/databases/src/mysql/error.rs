@@ -112,7 +112,7 @@ impl From<MyError> for Fault {
             }
             CANNOT_SEND_LOG => Fault::broken_history(&cause),
             DUPLICATE_KEY | 1586 => crate::target::clash(&cause),
-            1048 | 1264 | 1265 | 1292 | 1364 | 1366 | 1367 | 1406 | 1416 | 1526 | 3140 | 3819 | 4025 => {
+            1048 | 1264 | 1265 | 1292 | 1364 | 1366 | 1367 | 1406 | 1416 | 1526 | 1644 | 3140 | 3819 | 4025 => {
                 crate::target::refused_row(&cause)
             }
             _ => definite("the server refused a statement", "mend what the cause names"),

@@ -332,6 +332,10 @@ impl Target for MysqlTarget {
         Pipeline::new(&mut self.connection, &self.tables).write(steps)
     }
 
+    fn attempt(&mut self, steps: &[Step<'_>]) -> Result<(), Fault> {
+        crate::target::attempt(self, steps, |target, undo| target.change(undo, &[]).map(drop))
+    }
+
     fn matching(
         &mut self,
         table: Slot,

@@ -26,6 +26,8 @@ pub(super) struct Relation {
     pub hides_rows: bool,
     /// It has a trigger or a rule that is meant to fire for replicated changes.
     pub reacts: bool,
+    /// Some publication lists only some of its columns.
+    has_column_list: bool,
     pub referenced_by: Vec<u32>,
     pub columns: Vec<Attribute>,
     pub indexes: Vec<Index>,
@@ -96,6 +98,7 @@ SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS i
     (SELECT bool_and(has_table_privilege(c.oid, p)) FROM unnest('{SELECT,INSERT,UPDATE,DELETE,TRUNCATE}'::text[]) p) AS is_writable,
     (SELECT rolname FROM pg_roles WHERE oid = c.relowner AND NOT rolsuper) AS owner,
     row_security_active(c.oid) AS hides_rows,
+    EXISTS (SELECT FROM pg_publication_rel WHERE prrelid = c.oid AND prattrs IS NOT NULL) AS has_column_list,
     EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgenabled IN ('A', 'R') AND NOT starts_with(tgname, 'trailgate_'))
         OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_enabled IN ('A', 'R')) AS reacts,
     ARRAY(SELECT k.conrelid::int8 FROM pg_trigger g JOIN pg_constraint k ON k.oid = g.tgconstraint
@@ -200,6 +203,16 @@ impl Relation {
         keys.min_by_key(|index| (!index.is_identity, !index.is_primary)).map_or(&[], |index| &index.columns)
     }
 
+    /// Why the application's updates would fail if the log held whole old rows.
+    pub fn bars_whole_rows(&self) -> Option<&'static str> {
+        match self.columns.iter().any(|column| column.generated == "v") {
+            true => Some("publishing whole rows with a virtual column would make updates fail"),
+            false => self
+                .has_column_list
+                .then_some("another publication lists its columns, so logging whole rows would make updates fail"),
+        }
+    }
+
     pub fn refusal(&self, connection: &Connection) -> Option<Fault> {
         let (name, role) = (self.table_name(), quote(&connection.wire.endpoint.user));
         let key = self.key(connection.version);
@@ -216,8 +229,8 @@ impl Relation {
             ("row-level security would hide rows", format!("run ALTER ROLE {role} BYPASSRLS, or "))
         } else if self.logged_columns(connection.version).next().is_none() {
             ("it has no columns", String::new())
-        } else if logs_whole_rows && self.columns.iter().any(|column| column.generated == "v") {
-            ("publishing whole rows with a virtual column would make updates fail", "give it a primary key, or ".into())
+        } else if let Some(cause) = self.bars_whole_rows().filter(|_| logs_whole_rows) {
+            (cause, "give it a primary key, or ".into())
         } else {
             return None;
         };

@@ -107,7 +107,8 @@ impl From<PgError> for Fault {
                 Fault::transient("PostgreSQL is not available")
             }
             (_, "23505" | "23P01") => crate::target::clash(&cause),
-            ("22" | "23", _) => crate::target::refused_row(&cause),
+            // The last two are a value too large for an index, and a trigger that raises an exception.
+            ("22" | "23", _) | (_, "54000" | "P0001") => crate::target::refused_row(&cause),
             _ => definite("PostgreSQL refused a statement", "mend what the cause names"),
         };
         match &error.column {

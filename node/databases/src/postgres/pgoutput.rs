@@ -342,7 +342,8 @@ impl<'a> Decoder<'a> {
         let key = (0..columns.len()).filter(|&index| identity != b'f' && columns[index].0.is_identity).collect();
         let (placed, columns) = columns.into_iter().unzip();
         let shared_since = self.shared_since(&name)?;
-        let table = cutter.describe(Table { name, engine: ENGINE.into(), columns, key, cascades: Vec::new() });
+        let table =
+            cutter.describe(Table { name, engine: ENGINE.into(), columns, key, cascades: Vec::new(), lineage: None });
         let partition_of = root.map(|root| (root.oid, root.leaves));
         self.relations.insert(oid, Relation::Captured(Captured { table, columns: placed, partition_of, shared_since }));
         Ok(())

@@ -152,10 +152,12 @@ impl Setup<'_> {
     }
 
     fn identity_sql(&self, relations: &[&Relation]) -> Vec<String> {
-        let version = self.connection.version;
-        let leaves =
-            relations.iter().flat_map(|table| table.leaves.iter().filter(move |leaf| !leaf.logs(table.key(version))));
-        leaves.map(full_identity_sql).collect()
+        let statements = |table: &&Relation| {
+            let is_asked = (self.scope.needs_old_rows)(&table.table_name()) && table.bars_whole_rows().is_none();
+            let key = if is_asked { &[] } else { table.key(self.connection.version) };
+            table.leaves.iter().filter(|leaf| !leaf.logs(key)).map(full_identity_sql).collect::<Vec<_>>()
+        };
+        relations.iter().flat_map(statements).collect()
     }
 
     /// Publishes one table within the caller's transaction, which has it locked. The next refresh announces it.

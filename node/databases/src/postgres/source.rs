@@ -115,8 +115,13 @@ impl Source for PostgresSource {
         let mut recipes = recipe::recipes(&mut self.connection, relations.iter().map(|table| table.oid))
             .map_err(PgError::or_dropped)?;
         for relation in relations {
-            match (relation.refusal(&self.connection), recipes.remove(&relation.oid)) {
-                (Some(fault), _) => survey.refused.push((relation.table_name(), fault)),
+            let name = relation.table_name();
+            let barred = relation.bars_whole_rows().filter(|_| (self.scope.needs_old_rows)(&name));
+            let barred = barred.map(|cause| {
+                crate::source::cannot_capture(&name, cause, "do without `where`, `set`, `key` and `history`, or ")
+            });
+            match (relation.refusal(&self.connection).or(barred), recipes.remove(&relation.oid)) {
+                (Some(fault), _) => survey.refused.push((name, fault)),
                 (None, Some(recipe)) => {
                     survey.tables.push(relation.definition(&mut self.connection, &mut types, recipe)?)
                 }

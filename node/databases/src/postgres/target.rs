@@ -118,6 +118,13 @@ impl PostgresTarget {
         self.planned_at = Instant::now();
     }
 
+    fn undo(&mut self, rollback: &str) -> Result<(), Fault> {
+        // The server skips all that follows an error, so some statements were never prepared.
+        self.forget_statements();
+        self.connection.output.clear();
+        Ok(self.connection.run(&format!("{rollback}; DEALLOCATE ALL")).map(drop)?)
+    }
+
     fn role(&self) -> String {
         quote(&self.connection.wire.endpoint.user)
     }
@@ -274,10 +281,7 @@ impl Target for PostgresTarget {
     }
 
     fn rollback(&mut self) -> Result<(), Fault> {
-        // The server skips all that follows an error, so some statements were never prepared.
-        self.forget_statements();
-        self.connection.output.clear();
-        Ok(self.connection.run("ROLLBACK; DEALLOCATE ALL").map(drop)?)
+        self.undo("ROLLBACK")
     }
 
     fn mark(&mut self, path: &[&str]) -> Result<(), Fault> {
@@ -325,6 +329,10 @@ impl Target for PostgresTarget {
 
     fn write(&mut self, steps: &[Step<'_>]) -> Result<(), WriteFault> {
         Pipeline::new(&mut self.connection, &self.tables, &mut self.prepared).write(steps)
+    }
+
+    fn attempt(&mut self, steps: &[Step<'_>]) -> Result<(), Fault> {
+        crate::target::attempt(self, steps, Self::undo)
     }
 
     fn matching(

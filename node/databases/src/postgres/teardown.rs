@@ -62,13 +62,17 @@ pub(super) fn run(endpoint: &Arc<Endpoint>, cluster: &str, database: &str) -> Pg
                 )?;
             }
         }
+        if has(connection, "parked")? {
+            connection.execute("DELETE FROM trailgate.parked WHERE cluster = $1", &[cluster])?;
+        }
         if has(connection, "checkpoints")? {
             connection.execute("DELETE FROM trailgate.loaded_tables WHERE cluster = $1", &[cluster])?;
             found += connection.execute("DELETE FROM trailgate.checkpoints WHERE cluster = $1", &[cluster])?.1;
             let in_use =
                 "SELECT EXISTS (SELECT FROM trailgate.checkpoints) OR EXISTS (SELECT FROM trailgate.loaded_tables)";
             if !connection.is_true(in_use, &[])? {
-                connection.run("DROP TABLE trailgate.checkpoints, trailgate.loaded_tables")?;
+                connection
+                    .run("DROP TABLE IF EXISTS trailgate.checkpoints, trailgate.loaded_tables, trailgate.parked")?;
             }
         }
         let is_empty = "SELECT NOT EXISTS (SELECT FROM pg_depend WHERE refclassid = 'pg_namespace'::regclass \

@@ -178,7 +178,14 @@ impl Relation {
 
     pub fn table(&self) -> Table {
         let columns = self.columns.iter().map(|attribute| attribute.column.clone()).collect();
-        Table { name: table_name(&self.name), engine: ENGINE.into(), columns, key: self.key(), cascades: Vec::new() }
+        Table {
+            name: table_name(&self.name),
+            engine: ENGINE.into(),
+            columns,
+            key: self.key(),
+            cascades: Vec::new(),
+            lineage: None,
+        }
     }
 
     pub fn definition(&self, file: &File, recipe: Recipe) -> SqliteResult<Definition> {

@@ -39,6 +39,7 @@ struct Described {
     columns: usize,
     key: Vec<usize>,
     has_versions: bool,
+    keeps_old: bool,
 }
 
 struct Log<'a> {
@@ -176,6 +177,7 @@ impl Log<'_> {
                 let (columns, key) = (entry.table.columns.len(), entry.table.key.clone());
                 self.tables.entry(number).or_insert_with(|| Described {
                     has_versions: has_versions(&entry),
+                    keeps_old: has_versions(&entry) || (self.setup.scope.needs_old_rows)(&entry.table.name),
                     table: self.cutter.describe(entry.table),
                     columns,
                     key,
@@ -183,7 +185,8 @@ impl Log<'_> {
             }
         }
         let unreadable = || Fault::broken_history("the file's change table holds a row that Trailgate did not write");
-        let &Described { table, columns, ref key, has_versions } = self.tables.get(&number).ok_or_else(unreadable)?;
+        let &Described { table, columns, ref key, has_versions, keeps_old } =
+            self.tables.get(&number).ok_or_else(unreadable)?;
         let value = |image: usize, column: usize| row.get_ref(image + 2 * column).map(cell).map_err(|_| unreadable());
         let keeps_key = || {
             !key.is_empty()
@@ -191,7 +194,7 @@ impl Log<'_> {
         };
         let (action, images): (Action, &[usize]) = match cell(row.get_ref(ACTION)?) {
             Cell::Text(b"i") => (Action::Insert, &[NEW]),
-            Cell::Text(b"u") if !has_versions && keeps_key() => (Action::Update, &[NEW]),
+            Cell::Text(b"u") if !keeps_old && keeps_key() => (Action::Update, &[NEW]),
             Cell::Text(b"u") => (Action::UpdateFrom, &[OLD, NEW]),
             Cell::Text(b"d") => (Action::Delete, &[OLD]),
             _ => {
@@ -203,7 +206,7 @@ impl Log<'_> {
         };
         let put_image = |image: usize, out: &mut Vec<u8>| {
             (0..columns).try_for_each(|column| {
-                let is_needed = image == NEW || has_versions || key.is_empty() || key.contains(&column);
+                let is_needed = image == NEW || keeps_old || key.is_empty() || key.contains(&column);
                 if is_needed { value(image, column) } else { Ok(Cell::Absent) }.map(|cell| cell.put(out))
             })
         };

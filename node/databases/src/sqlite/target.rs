@@ -292,6 +292,10 @@ impl Target for SqliteTarget {
             .try_for_each(|(step, work)| self.write_step(work).map_err(|fault| WriteFault { step, fault }))
     }
 
+    fn attempt(&mut self, steps: &[Step<'_>]) -> Result<(), Fault> {
+        crate::target::attempt(self, steps, |target, undo| target.change(undo, &[]).map(drop))
+    }
+
     fn matching(
         &mut self,
         table: Slot,
