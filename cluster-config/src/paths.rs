@@ -65,7 +65,8 @@ impl<'r> Graph<'r> {
                 let (first, second) = (self.describe(twin), self.describe(&way));
                 let message =
                     format!("changes from `{origin}` would reach `{here}` twice: by {first}; and by {second}");
-                let help = "remove one of the two, or give them `tables` that have none in common";
+                let help =
+                    "remove one of the two, or give them `tables` that have none in common or that hash_range splits";
                 return Err((last, ConfigError::new(message, help)));
             }
             earlier.push(next);

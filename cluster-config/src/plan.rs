@@ -65,6 +65,13 @@ impl Flow {
         section.allow(&[ONE_WAY_KEYS, PEER_KEYS, SHARED_KEYS].concat(), &[])?;
         let parks = section.choice("on_error", &[("stop", false), ("park", true)], &[])?.unwrap_or_default();
         section.choice("ddl", &[("stop", ())], &["follow", "additive", "ignore"])?;
+        if let Ok(Some(misplaced)) = section.section("tables") {
+            return Err(section.source.error(
+                &misplaced.span,
+                "`tables` is a list of names",
+                "a table's rules go under `table`, with no s",
+            ));
+        }
         let is_peers = section.list("peers")?.is_some();
         let (sources, targets, peering) = if is_peers {
             section.refuse(ONE_WAY_KEYS, "has no use between `peers`")?;

@@ -174,7 +174,7 @@ impl Pattern {
         self.schema.as_ref().is_none_or(|schema| DEFAULT_SCHEMAS.iter().any(|default| schema.matches(default)))
     }
 
-    fn may_overlap(&self, other: &Pattern) -> bool {
+    pub(crate) fn may_overlap(&self, other: &Pattern) -> bool {
         let same_schema = self.schema.as_ref().zip(other.schema.as_ref()).is_some_and(|(a, b)| a.may_overlap(b));
         (same_schema || (self.may_be_in_default_schema() && other.may_be_in_default_schema()))
             && self.name.may_overlap(&other.name)
@@ -190,6 +190,11 @@ impl Pattern {
             (None, Some(theirs)) => is_default(theirs),
         };
         covers_schema && self.name.covers(&other.name)
+    }
+
+    /// The same name in any schema, if this has a wildcard and names none.
+    pub(crate) fn in_every_schema(&self) -> Option<Self> {
+        (self.has_wildcard && self.schema.is_none()).then(|| Self { schema: Self::every().schema, ..self.clone() })
     }
 
     pub(crate) fn has_wildcard(&self) -> bool {

@@ -233,3 +233,10 @@ fn a_hash_key_is_never_shown() {
     let refusal = cluster.routes[0].mappings.hash_key().err().unwrap();
     assert!(!format!("{message}{cluster:?}{refusal}").contains("hunter2"));
 }
+
+#[test]
+fn a_table_has_one_list_of_copies_at_most() {
+    let list = |name: &str| format!("[[flows.main.table.'{name}']]\n[[flows.main.table.'{name}']]\ntarget = 'old_*'\n");
+    assert_refused(&format!("{STARTER}{}{}", list("*"), list("people")), &["both this list of copies"]);
+    parse(&format!("{STARTER}{}{}", list("order*"), list("people"))).unwrap();
+}

@@ -73,3 +73,24 @@ fn changes_arrive_when_their_delay_is_over_and_no_sooner() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn neither_a_new_table_nor_a_dropped_column_ends_the_delay() -> Result<()> {
+    let mut cluster = flowing(
+        Postgres,
+        Sqlite,
+        &format!("{T} INSERT INTO t VALUES (1, 1)"),
+        "delay = '1h'\ntable.t.where = 'v > 0'",
+    )?;
+    collect(&cluster, "INSERT INTO t VALUES (2, 2); CREATE TABLE u AS SELECT 1 AS n")?;
+    cluster.start(WEST)?;
+    until("the new table is loaded", || Ok(cluster.target.number("SELECT n FROM u").is_ok()))?;
+    cluster.command(&["wait", "--timeout", "1"])?.expect(1, &[])?;
+    assert_eq!(cluster.target.show("SELECT * FROM t")?, "1|1");
+    let time = cluster.source.show("SELECT to_json(now()) #>> '{}'")?;
+    collect(&cluster, "ALTER TABLE t DROP v; DELETE FROM t")?;
+    cluster.run(&["start", "--until", &time])?;
+    cluster.stops(&["told to stop"])?;
+    assert_eq!(cluster.target.show("SELECT * FROM t")?, "1|1 2|2");
+    Ok(())
+}

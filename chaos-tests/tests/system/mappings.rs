@@ -170,7 +170,8 @@ fn a_table_is_split_between_flows_by_a_hash_range(engine: Engine) -> Result<()> 
     cluster.target.run("DELETE FROM t WHERE id % 3 = 0")?;
     cluster.run(&["resync", "main", "--yes"])?;
     assert_eq!(cluster.converge()?, 90);
-    Ok(())
+    let racing = Cluster::new(&cluster.source, &engine.create()?, &rules.replace("(id,", "(v,"))?;
+    racing.command(&["check"])?.expect(2, &["not in its key"]).map(drop)
 }
 
 #[test]
@@ -180,8 +181,7 @@ fn schemas_are_renamed_and_a_target_may_have_columns_of_its_own() -> Result<()> 
         "CREATE SCHEMA sales; CREATE TABLE sales.a (id int PRIMARY KEY, v int); CREATE TABLE sales.b (id int, x int)",
     )?;
     let target = database(Postgres, "CREATE SCHEMA past; CREATE TABLE past.b (own text DEFAULT 'own', id int)")?;
-    let cluster =
-        Cluster::running(&source, &target, "table.'sales.*'.target = 'past.*'\ntable.'sales.b'.exclude = ['x']")?;
+    let cluster = Cluster::running(&source, &target, "table.'sales.*'.target = 'past.*'\ntable.'*'.exclude = ['x']")?;
     source.run(
         "INSERT INTO sales.a VALUES (1, 2); INSERT INTO sales.b VALUES (3, 4), (5, 6); DELETE FROM sales.b WHERE x = 6",
     )?;
@@ -204,6 +204,7 @@ fn check_points_at_the_mistake() -> Result<()> {
         ("set.who = 'hash(status)'", &["hash_key"]),
         ("exclude = ['statos']", &["statos", "did you mean status?"]),
         ("exclude = ['id']", &["a column of the key"]),
+        ("set.id = 'mask(id, 1)'", &["a column of the key"]),
         ("rename.status = 'id'", &["one name"]),
     ] {
         Cluster::new(&source, &target, &format!("table.t.{rule}"))?.command(&["check"])?.expect(2, words)?;
@@ -217,6 +218,12 @@ fn changed_rules_ask_for_a_resync() -> Result<()> {
         flowing(Sqlite, Sqlite, &format!("{T} INSERT INTO t VALUES (1, 1), (2, 2)"), "table.t.where = 'v = 1'")?;
     cluster.edit("v = 1", "v = 2").and_then(|()| cluster.start_both())?;
     cluster.stops(&["rules have changed", "resync"])?;
+    // Nothing is collected under the new rule meanwhile, so the old one can be put back.
+    cluster.in_trail("INSERT INTO t VALUES (3, 1)")?;
+    cluster.edit("v = 2", "v = 1").and_then(|()| cluster.start_both()).and_then(|()| cluster.wait())?;
+    assert_eq!(cluster.target.show("SELECT * FROM t")?, "1|1 3|1");
+    cluster.edit("v = 1", "v = 2").and_then(|()| cluster.start_both())?;
+    cluster.stops(&["rules have changed"])?;
     cluster.run(&["resync", "main", "--table", "t", "--yes"]).and_then(|_| cluster.wait())?;
     assert_eq!(cluster.target.show("SELECT * FROM t")?, "2|2");
     Ok(())
@@ -242,4 +249,55 @@ fn an_unlogged_cascade_follows_new_names_and_refuses_a_filtered_parent() -> Resu
     assert_eq!(cluster.target.show("SELECT id, x_code FROM y")?, "2|12");
     let refused = Cluster::new(&cluster.source, &Sqlite.create()?, "table.a.where = 'id > 1'")?;
     refused.command(&["check"])?.expect(2, &["cascade that cannot be followed"]).map(drop)
+}
+
+#[test]
+fn a_history_has_no_values_from_outside_its_filter_and_outlasts_a_resync_of_the_copy() -> Result<()> {
+    let rules = "[[flows.main.table.t]]\n[[flows.main.table.t]]\ntarget = 'past'\nhistory = true\nold_values = true\n\
+         where = 'v < 100 AND (old.v IS NULL OR old.v <> 2 OR v = 2)'";
+    let cluster = flowing(Sqlite, Sqlite, &format!("{T} INSERT INTO t VALUES (1, 100)"), rules)?;
+    cluster.run(&["stop", "--actor", "applier"])?;
+    cluster.in_trail("UPDATE t SET v = 1; UPDATE t SET v = 2; UPDATE t SET v = 3; UPDATE t SET v = 200")?;
+    cluster.run(&["resync", "main", "--table", "t", "--yes"]).and_then(|_| cluster.run(&["start"]))?;
+    cluster.wait()?;
+    assert_eq!(
+        cluster.target.show("SELECT change_operation, v, old_v FROM past")?,
+        "delete|3|3 insert|1|NULL update|2|1"
+    );
+    Ok(())
+}
+
+#[test]
+fn an_archive_of_two_ranges_is_merged_by_a_resync() -> Result<()> {
+    let flow =
+        |range| format!("tables = ['t']\ntable.t = {{ where = 'hash_range(id, 2) = {range}', ignore = 'delete' }}\n");
+    let rules = format!("{}[flows.other]\nfrom = 'source'\nto = 'target'\n{}", flow(1), flow(2));
+    let cluster = flowing(Sqlite, Sqlite, &format!("{T} INSERT INTO t SELECT n, n FROM {}", series(20)), &rules)?;
+    cluster.source.run("DELETE FROM t WHERE id > 10")?;
+    cluster.run(&["resync", "main", "--yes"]).and_then(|_| cluster.wait())?;
+    assert_eq!(cluster.target.number("SELECT count(*) FROM t")?, 20);
+    Ok(())
+}
+
+#[test]
+fn a_renamed_table_is_not_loaded_without_its_rules() -> Result<()> {
+    let cluster = flowing(Postgres, Sqlite, &format!("{T} INSERT INTO t VALUES (1, 1)"), "table.t.exclude = ['v']")?;
+    cluster.source.run("ALTER TABLE t RENAME TO u")?;
+    cluster.stops(&[])?;
+    cluster.run(&["resync", "main", "--table", "t", "--yes"])?;
+    cluster.stops(&["no such table"])?;
+    assert_eq!(cluster.target.tables()?, ["\"t\""]);
+    Ok(())
+}
+
+#[test]
+fn a_key_may_be_hashed_and_a_null_is_in_a_range() -> Result<()> {
+    let rules = "hash_key = 'sixteen characters'\ntable.t = { set.id = 'hash(id)', where = 'hash_range(v, 1) = 1' }";
+    let cluster = flowing(Sqlite, Postgres, &format!("{T} INSERT INTO t VALUES (1, NULL), (2, 2), (3, 3)"), rules)?;
+    cluster
+        .source
+        .run("UPDATE t SET id = 4, v = 4 WHERE id = 2; DELETE FROM t WHERE id = 3")
+        .and_then(|()| cluster.wait())?;
+    assert_eq!(cluster.target.show("SELECT length(id), v FROM t")?, "64|4 64|NULL");
+    Ok(())
 }

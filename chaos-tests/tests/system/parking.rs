@@ -153,3 +153,19 @@ fn an_expression_that_fails_stops_the_route_or_is_parked() -> Result<()> {
     assert_eq!(parking.target.show("SELECT * FROM t")?, "1|4|25 2|5|20");
     Ok(())
 }
+
+#[test]
+fn a_row_that_an_expression_has_failed_on_is_known_again() -> Result<()> {
+    let schema = format!("{T} INSERT INTO t VALUES (1, 1); CREATE TABLE u (v integer)");
+    let cluster = flowing(
+        Postgres,
+        Sqlite,
+        &schema,
+        "on_error = 'park'\ntable.t.where = '100 / v > 1'\ntable.u.set.share = '100 / v'",
+    )?;
+    cluster.source.run("UPDATE t SET v = 0; UPDATE t SET v = 2; INSERT INTO u VALUES (0); UPDATE u SET v = 1; INSERT INTO u VALUES (5)")?;
+    cluster.run_wait()?.expect(1, &["parked 4"])?;
+    assert_eq!(brief(&cluster)?[..2], ["unmapped update id = 1", "queued insert id = 1"]);
+    assert_eq!(cluster.target.show("SELECT * FROM u")?, "5|20");
+    Ok(())
+}

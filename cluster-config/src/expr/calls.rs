@@ -93,6 +93,11 @@ pub(super) fn call(name: &str, mut arguments: Vec<Typed>, hash_key: Option<&hmac
     };
     let cast = |(nth, typed): (usize, Typed)| if nth < as_text { typed.cast(Type::Text, None) } else { Ok(typed) };
     arguments = arguments.into_iter().enumerate().map(cast).collect::<Checked<_>>()?;
+    // Or a row with a NULL would be in no range.
+    if let ("hash_range", [value, _]) = (name, &mut arguments[..]) {
+        let node = std::mem::replace(&mut value.node, Node::Constant(Val::Null));
+        value.node = Node::Coalesce(vec![node, Node::Constant(String::new().into())]);
+    }
     let lenient =
         |run: Run, arguments: Vec<Node>, of: Type| Typed { node: Node::Call { run, is_strict: false, arguments }, of };
     match (name, arguments.len(), on_any_type(name, arguments.len())) {

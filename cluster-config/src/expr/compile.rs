@@ -52,6 +52,13 @@ impl Compiled {
         if let Node::Column { index, is_old, .. } = self.node { Some((index, is_old)) } else { None }
     }
 
+    /// The column, if the expression is no more than its `hash`.
+    pub fn hashed_column(&self) -> Option<usize> {
+        let Node::Hash(inner, _) = &self.node else { return None };
+        let inner = if let Node::Cast(column, Type::Text, None) = &**inner { column } else { inner };
+        if let Node::Column { index, is_old: false, .. } = **inner { Some(index) } else { None }
+    }
+
     #[inline]
     pub fn holds(&self, input: &Input<'_>) -> Result<bool, Why> {
         self.node.run(input).map(|value| value.is(true))

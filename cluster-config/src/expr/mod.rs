@@ -59,21 +59,25 @@ impl Expression {
         Ok(Self { tree: tree.map_err(|error| unreadable(&error))?, place: source.place(&text.span) })
     }
 
-    /// The call and the number, if this is `hash_range(...) = NUMBER`, alone or joined by AND.
-    pub fn range(&self) -> Option<(String, u64)> {
-        fn find(tree: &Expr) -> Option<(String, u64)> {
+    /// The parts that AND joins, or else the whole.
+    pub fn conditions(&self) -> Vec<Expression> {
+        let (mut rest, mut found) = (vec![&self.tree], Vec::new());
+        while let Some(tree) = rest.pop() {
             match tree {
-                Expr::Nested(inner) => find(inner),
-                Expr::BinaryOp { left, op: BinaryOperator::And, right } => find(left).or_else(|| find(right)),
-                Expr::BinaryOp { left, op: BinaryOperator::Eq, right } if matches!(**left, Expr::Function(_)) => {
-                    Some(left.to_string())
-                        .filter(|call| call.to_lowercase().starts_with("hash_range("))
-                        .zip(right.to_string().parse().ok())
-                }
-                _ => None,
+                Expr::Nested(inner) => rest.push(inner),
+                Expr::BinaryOp { left, op: BinaryOperator::And, right } => rest.extend([&**right, left]),
+                _ => found.push(Self { tree: tree.clone(), place: self.place.clone() }),
             }
         }
-        find(&self.tree)
+        found
+    }
+
+    /// The call and the number, if this is `hash_range(...) = NUMBER`.
+    pub fn range(&self) -> Option<(String, u64)> {
+        let Expr::BinaryOp { left, op: BinaryOperator::Eq, right } = &self.tree else { return None };
+        let call = Some(left.to_string())
+            .filter(|call| matches!(**left, Expr::Function(_)) && call.to_lowercase().starts_with("hash_range("));
+        call.zip(right.to_string().parse().ok())
     }
 }
 

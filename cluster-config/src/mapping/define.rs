@@ -22,6 +22,18 @@ impl Mapping {
         database: &str,
         hash_key: Option<&HashKey>,
     ) -> Result<(Definition, Shaper), Fault> {
+        if let Some(name) = source
+            .unlogged_columns
+            .iter()
+            .find(|name| self.rules.exclude.iter().any(|named| named.is_required && named.is(name)))
+        {
+            return Err(unfit(
+                &source.table,
+                "`exclude` names a generated column, which the source's log does not carry",
+                name,
+                "list the other columns in `columns` instead",
+            ));
+        }
         let shaper = self.compile(&source.table, database, hash_key)?;
         let (table, is_history) = (shaper.table.clone(), self.is_history());
         let identifies = |at: &usize| !is_history && (table.key.is_empty() || table.key.contains(at));
@@ -38,8 +50,9 @@ impl Mapping {
         let copied = |at: usize| if let Output::Copied(index) = shaper.outputs[at] { Some(index) } else { None };
         let places =
             |columns: &[usize]| columns.iter().map(|&index| shaper.place_of(index)).collect::<Option<Vec<_>>>();
-        // Rows that the source has lost, or changed unseen, may have the values of its later ones.
-        let stays_unique = !self.keeps_past_rows() && !self.ignores(SetAction::Update);
+        // Rows that the source has lost, or changed unseen, may have the values of its later ones, and so may
+        // those of a hash range that is behind another.
+        let stays_unique = !self.keeps_past_rows() && !self.ignores(SetAction::Update) && shaper.hashed.is_empty();
         let is_key =
             |columns: &Vec<usize>| columns.len() == table.key.len() && table.key.iter().all(|at| columns.contains(at));
         let own_key = places(&source.primary_key).filter(|columns| !columns.is_empty());

@@ -12,14 +12,14 @@ pub(crate) use parse::{KEYS, KEYS_UNFIT_FOR_PEERS};
 pub use shape::Shaper;
 
 use crate::expr::Expression;
-use crate::selection::Pattern;
+use crate::selection::{Pattern, Selection};
 use ring::{digest, hmac};
 use secrecy::{ExposeSecret, SecretString};
 use std::path::PathBuf;
 use trailgate_protocol::column_rule::ColumnRule;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::fold::SetAction;
-use trailgate_protocol::schema::{Lineage, Table, TableName};
+use trailgate_protocol::schema::{Definition, Lineage, Table, TableName};
 
 const LEAST_KEY_BYTES: usize = 16;
 
@@ -141,6 +141,10 @@ impl Rules {
         }
     }
 
+    fn keeps_past_rows(&self) -> bool {
+        self.history == Some(true) || self.ignore.iter().flatten().any(|action| *action == SetAction::Delete)
+    }
+
     /// Whether an update or a delete must come with the whole old row.
     fn needs_old_rows(&self) -> bool {
         !self.filters.is_empty() || !self.set.is_empty() || self.key.is_some() || self.history == Some(true)
@@ -174,14 +178,9 @@ impl Mappings {
     /// One for each table of the target that `source` goes to.
     pub fn of(&self, source: &TableName) -> Vec<Mapping> {
         let matching = || self.sections.iter().filter(|(pattern, _)| pattern.matches(source)).map(|(_, rules)| rules);
-        let copies = matching().position(|rules| rules.len() > 1);
         let copy = |nth: usize| {
-            let layers = matching().enumerate().filter_map(|(at, rules)| match Some(at) == copies {
-                true => rules.get(nth),
-                // A wider list of copies gives way to a narrower one.
-                false => rules.first().filter(|_| rules.len() == 1),
-            });
-            let rules = layers.fold(Rules::default(), Rules::within);
+            let rules =
+                matching().filter_map(|rules| rules.get(nth).or(rules.first())).fold(Rules::default(), Rules::within);
             let target = rules.target.as_ref().map_or(source.clone(), |(schema, name)| {
                 let keeps_schema = schema.as_deref() == Some("*");
                 let schema = schema.as_deref().map_or("public".into(), |schema| schema.replace('*', &source.schema));
@@ -190,7 +189,7 @@ impl Mappings {
             });
             Mapping { source: source.clone(), target, rules }
         };
-        (0..copies.and_then(|at| matching().nth(at)).map_or(1, Vec::len)).map(copy).collect()
+        (0..matching().map(Vec::len).max().unwrap_or(1)).map(copy).collect()
     }
 
     /// The one that makes a table which the target's node has been given, if the file still has it.
@@ -206,6 +205,33 @@ impl Mappings {
 
     pub fn need_old_rows(&self, source: &TableName) -> bool {
         self.sections.iter().any(|(pattern, rules)| rules.iter().any(Rules::needs_old_rows) && pattern.matches(source))
+    }
+
+    /// Refuses a section that keeps something back from a table which is not there: it may be there under another name.
+    pub fn check_guarded(&self, existing: &[TableName]) -> Result<(), Fault> {
+        let guards = |rules: &Rules| {
+            !(rules.filters.is_empty() && rules.only.is_empty() && rules.exclude.is_empty() && rules.set.is_empty())
+        };
+        let guarded =
+            self.sections.iter().filter(|(_, rules)| rules.iter().any(guards)).map(|(pattern, _)| pattern.clone());
+        Selection { tables: Some(guarded.collect()), except: Vec::new() }.check_names(existing)
+    }
+
+    /// The names that a section with a wildcard excludes, and that none of its tables has.
+    pub fn idle_exclusions<'a>(&'a self, tables: &'a [Definition]) -> impl Iterator<Item = &'a str> {
+        self.sections.iter().filter(|(pattern, _)| pattern.has_wildcard()).flat_map(move |(pattern, rules)| {
+            let columns = move || {
+                tables.iter().filter(move |own| pattern.matches(&own.table.name)).flat_map(|own| &own.table.columns)
+            };
+            let excluded = rules.iter().flat_map(|rules| &rules.exclude);
+            excluded
+                .filter(move |named| !columns().any(|column| named.is(&column.name)))
+                .map(|named| named.name.as_str())
+        })
+    }
+
+    pub fn keep_past_rows(&self) -> bool {
+        self.rules().any(Rules::keeps_past_rows)
     }
 
     pub fn rename_tables(&self) -> bool {
@@ -226,7 +252,10 @@ impl Mappings {
     /// The hash range that is taken of the tables which `pattern` matches.
     pub(crate) fn range(&self, pattern: &Pattern) -> Option<(String, u64)> {
         let covering = self.sections.iter().filter(|(own, rules)| own.covers(pattern) && rules.len() == 1);
-        covering.flat_map(|(_, rules)| &rules[0].filters).find_map(Expression::range)
+        covering
+            .flat_map(|(_, rules)| &rules[0].filters)
+            .flat_map(Expression::conditions)
+            .find_map(|condition| condition.range())
     }
 
     /// What both ends of a route must agree on.
@@ -275,7 +304,7 @@ impl Mapping {
 
     /// The target has rows that the source no longer does, so no load may empty it.
     pub fn keeps_past_rows(&self) -> bool {
-        self.is_history() || self.ignores(SetAction::Delete)
+        self.rules.keeps_past_rows()
     }
 
     /// Leaving operations out makes some collisions ordinary.

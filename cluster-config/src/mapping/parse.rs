@@ -36,8 +36,14 @@ impl Mappings {
         for (name, copies) in flow.repeated_sections("table")? {
             let Some(first) = copies.first() else { continue };
             let pattern = Pattern::parse(&name).map_err(|error| flow.source.locate(error, &first.span))?;
-            let rules: Vec<Rules> =
+            let mut rules: Vec<Rules> =
                 copies.iter().map(|copy| rules(copy, !pattern.has_wildcard())).collect::<Result<_, _>>()?;
+            // A flow takes every schema by default, so `"*"` must not let the others' tables through with no rules.
+            let wider = pattern.in_every_schema();
+            for (schema, _) in rules.iter_mut().filter_map(|rules| rules.target.as_mut()).filter(|_| wider.is_some()) {
+                schema.get_or_insert_with(|| "*".into());
+            }
+            let pattern = wider.unwrap_or(pattern);
             if rules
                 .iter()
                 .enumerate()
@@ -47,6 +53,17 @@ impl Mappings {
                     &first.span,
                     "two copies of a table have one name",
                     "give each a `target` of its own",
+                ));
+            }
+            let is_rival = |(other, theirs): &&(Pattern, Vec<Rules>)| {
+                rules.len() > 1 && theirs.len() > 1 && pattern.may_overlap(other)
+            };
+            if let Some((other, _)) = sections.iter().find(is_rival) {
+                let message = format!("a table may match both this list of copies and that of `{}`", other.as_str());
+                return Err(flow.source.error(
+                    &first.span,
+                    message,
+                    "keep one list for each table; sections in single brackets add to every copy",
                 ));
             }
             sections.push((pattern, rules));

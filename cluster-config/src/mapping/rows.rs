@@ -20,8 +20,10 @@ struct Chosen<'a> {
 }
 
 impl Shaper {
-    fn takes(&self, input: &Input<'_>) -> Result<bool, Why> {
-        self.filters.iter().map(|filter| filter.holds(input)).find(|holds| *holds != Ok(true)).unwrap_or(Ok(true))
+    /// By the filters that read only the row, or else by the others.
+    fn takes(&self, input: &Input<'_>, by_change: bool) -> Result<bool, Why> {
+        let filters = self.filters.iter().filter(|filter| filter.uses.change == by_change);
+        filters.map(|filter| filter.holds(input)).find(|holds| *holds != Ok(true)).unwrap_or(Ok(true))
     }
 
     /// Puts the target's cells for `input.row`, with those that are only copied taken from `copied`.
@@ -81,7 +83,7 @@ impl Shaper {
     pub fn load(&self, row: Row<'_>, stamp: Stamp<'_>, out: &mut Vec<u8>) -> Result<bool, Fault> {
         let (cells, start): (Vec<Cell<'_>>, _) = (row.cells().collect(), out.len());
         let input = Input { row: &cells, old: None, operation: "load", stamp };
-        let failure = match self.takes(&input) {
+        let failure = match self.takes(&input, false).and_then(|takes| Ok(takes && self.takes(&input, true)?)) {
             Ok(false) => return Ok(false),
             Ok(true) => self.put_row(&input, &cells, false, out),
             Err(why) => Some(Failure(None, why)),
@@ -104,18 +106,23 @@ impl Shaper {
             return Err(Why::ABSENT);
         }
         let old = match input.old {
-            Some(old) if *action == SetAction::Update && !self.filters.iter().any(|filter| filter.uses.change) => old,
-            _ => return Ok(self.takes(input)?.then_some(change)),
+            Some(old) if *action == SetAction::Update => old,
+            _ => return Ok(self.takes(input, false)?.then_some(change)),
         };
         let (leaves, comes) =
             (Input { row: old, operation: "delete", ..*input }, Input { old: None, operation: "insert", ..*input });
         // An old row that the filter failed on was never sent.
-        Ok(match (self.takes(&leaves).unwrap_or(false), self.takes(input)?) {
+        Ok(match (self.takes(&leaves, false).unwrap_or(false), self.takes(input, false)?) {
             (true, true) => Some(change),
             (true, false) => Some(Chosen { action: SetAction::Delete, logged: old, input: leaves }),
             (false, true) => Some(Chosen { action: SetAction::Insert, logged: comes.row, input: comes }),
             (false, false) => None,
         })
+    }
+
+    /// Whether the row cannot be found without the value that has failed.
+    fn loses_row(&self, Failure(at, _): &Failure) -> bool {
+        self.table.key.is_empty() || at.is_some_and(|at| self.table.key.contains(&at))
     }
 
     fn put_change(
@@ -131,8 +138,7 @@ impl Shaper {
             }
             (SetAction::Delete, _) => {
                 Action::Delete.put(id, out);
-                self.put_row(input, input.row, true, out)
-                    .filter(|Failure(at, _)| at.is_some_and(|at| self.table.key.contains(&at)))
+                self.put_row(input, input.row, true, out).filter(|failure| self.loses_row(failure))
             }
             (_, None) => {
                 Action::Update.put(id, out);
@@ -140,8 +146,8 @@ impl Shaper {
             }
             (_, Some(old)) => {
                 Action::UpdateFrom.put(id, out);
-                self.put_row(&Input { row: old, old: None, ..*input }, old, true, out);
-                self.put_row(input, logged, false, out)
+                let before = self.put_row(&Input { row: old, old: None, ..*input }, old, true, out);
+                self.put_row(input, logged, false, out).or(before.filter(|failure| self.loses_row(failure)))
             }
         }
     }
@@ -171,7 +177,11 @@ impl Shaper {
         let input =
             Input { row: filled.as_ref().unwrap_or(&logged), old: old.as_deref(), operation: action.name(), stamp };
         let start = out.len();
-        let failure = match self.choose(Chosen { action, input, logged: &logged }) {
+        let chosen = self.choose(Chosen { action, input, logged: &logged }).and_then(|chosen| match chosen {
+            Some(chosen) => Ok(self.takes(&chosen.input, true)?.then_some(chosen)),
+            None => Ok(None),
+        });
+        let failure = match chosen {
             Ok(Some(chosen)) if !self.mapping.ignores(chosen.action) => {
                 prefix.iter().for_each(|prefix| prefix.put(out));
                 self.put_change(&chosen, id, out)

@@ -2,7 +2,7 @@
 
 use super::{HashKey, Mapping};
 use crate::error::likely_spelling;
-use crate::expr::{Compiled, Fact, Scope};
+use crate::expr::{Compiled, Expression, Fact, Scope};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::schema::{Column, Kind, Table};
 
@@ -27,6 +27,8 @@ pub struct Shaper {
     pub table: Table,
     pub mapping: Mapping,
     pub(super) filters: Vec<Compiled>,
+    /// The columns of the source that choose its hash range.
+    pub(super) hashed: Vec<usize>,
     pub(super) outputs: Vec<Output>,
     /// The rules read more of the old row than the log would hold unasked.
     pub(super) needs_old_rows: bool,
@@ -111,7 +113,8 @@ impl Mapping {
             let renamed = self.rules.rename.iter().find(|(from, _)| source.column(&from.name) == Some(index));
             let is_kept = |at: &usize| match &outputs[*at] {
                 Output::Copied(own) => *own == index,
-                Output::Computed(compiled) => compiled.uses.columns == [index],
+                // Any other function may give two keys one value.
+                Output::Computed(compiled) => compiled.hashed_column() == Some(index),
                 Output::Before(_) => false,
             };
             shaped.column(renamed.map_or(&source.columns[index].name, |(_, to)| to)).filter(is_kept).ok_or_else(|| {
@@ -140,13 +143,14 @@ impl Mapping {
         let (rules, scope) =
             (&self.rules, Scope { table: source, source: database, hash_key: hash_key.map(|key| &key.0) });
         self.check_names(source)?;
-        let mut filters = Vec::new();
-        for filter in &rules.filters {
+        let (mut filters, mut hashed) = (Vec::new(), Vec::new());
+        for filter in rules.filters.iter().flat_map(Expression::conditions) {
             let compiled = filter.compile(&scope, true)?;
             if compiled.uses.change && !self.is_history() {
                 let how = "only a history may choose by old values or by the change, since a copy would lose track of its rows";
                 return Err(filter.refuse(&source.name, &filter.to_string(), how));
             }
+            hashed.extend(compiled.uses.columns.iter().filter(|_| filter.range().is_some()));
             filters.push(compiled);
         }
         let mut outputs = self.copied(source);
@@ -183,7 +187,7 @@ impl Mapping {
         table.key = self.key(source, &table, &outputs)?;
         table.key.sort_unstable();
         table.key.dedup();
-        Ok(Shaper { table, mapping: self.clone(), filters, outputs, needs_old_rows: rules.needs_old_rows() })
+        Ok(Shaper { table, mapping: self.clone(), filters, hashed, outputs, needs_old_rows: rules.needs_old_rows() })
     }
 }
 
@@ -196,6 +200,12 @@ impl Shaper {
     /// The target's name for a column that it has as it is.
     pub fn name_of(&self, source: &Table, name: &str) -> Option<&str> {
         Some(&self.table.columns[self.place_of(source.column(name)?)?].name)
+    }
+
+    /// Whether one key of the target could be in one hash range now and in another later.
+    pub fn may_change_range(&self) -> bool {
+        let is_in_key = |index: &usize| self.place_of(*index).is_some_and(|at| self.table.key.contains(&at));
+        !self.table.key.is_empty() && !self.hashed.iter().all(is_in_key)
     }
 
     pub fn filters_rows(&self) -> bool {

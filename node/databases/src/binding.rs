@@ -45,7 +45,7 @@ pub(crate) fn unlogged_column(table: &Table, column: &str) -> Fault {
     Fault::definite("the source's log does not carry a generated column")
         .table(&table.name)
         .column(column)
-        .remedy("create the target table yourself, with the column generated there too or without it")
+        .remedy("create the target table yourself, with the column generated there too or without it; or list the others in `columns`")
 }
 
 pub(crate) fn check_rules(table: &Table, rules: &[ColumnRule]) -> Result<(), Fault> {

@@ -36,8 +36,8 @@ pub(super) struct Intake<'a> {
     peeked: Option<Batch>,
     decompressor: Decompressor,
     pub hold: Option<Hold>,
-    /// A load is not whole before here, so no delay applies.
-    last_load: Position,
+    /// Loads hold all up to here, so there is nothing to delay.
+    first_load: Position,
 }
 
 /// Whole transactions never share a target transaction with the start of one that may yet be voided.
@@ -46,14 +46,14 @@ fn may_follow(last: &Header, next: &Header) -> bool {
 }
 
 impl<'a> Intake<'a> {
-    pub fn after(site: &'a TargetSite, checkpoint: &Checkpoint, last_load: &Position) -> Result<Self, Fault> {
+    pub fn after(site: &'a TargetSite, checkpoint: &Checkpoint, first_load: Position) -> Result<Self, Fault> {
         Ok(Self {
             site,
             reader: super::read_after(site, checkpoint)?,
             peeked: None,
             decompressor: Decompressor::default(),
             hold: None,
-            last_load: last_load.clone(),
+            first_load,
         })
     }
 
@@ -95,7 +95,7 @@ impl<'a> Intake<'a> {
             let mut contents = batch.unpack(&mut self.decompressor)?;
             route.source_column.iter().try_for_each(|column| column.add_to_batch(&mut contents))?;
             let is_held = |position: &str, unix_micros: i64| {
-                let is_early = || unix_micros > due && position > self.last_load.as_str();
+                let is_early = || unix_micros > due && position > self.first_load.as_str();
                 position > committed.position().as_str()
                     && until.as_ref().map_or_else(is_early, |until| until.is_reached(position, unix_micros))
             };

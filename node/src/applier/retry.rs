@@ -27,7 +27,7 @@ fn unpack(Stowed { shown, packed, .. }: &Stowed, columns: usize) -> Result<(Chan
 
 /// What fails again is parked again, under the id that it had.
 pub fn retry(site: &TargetSite, target: &mut dyn Target) -> Result<(), Fault> {
-    let mut tables = Tables::new(&site.route, target.progress()?.tables)?;
+    let mut tables = Tables::new(&site.route, crate::load::chosen_progress(target, &site.route)?.tables);
     let (mut sieve, mut after) = (Sieve::new(Ground::default(), true), 0);
     loop {
         target.begin()?;

@@ -81,7 +81,7 @@ impl<'a> Streamer<'a> {
         loaded: Vec<LoadedTable>,
         planned_at: Option<Position>,
     ) -> Result<Self, Fault> {
-        let (tables, sieve) = (Tables::new(&site.route, loaded)?, Sieve::new(Ground::read(target)?, site.route.parks));
+        let (tables, sieve) = (Tables::new(&site.route, loaded), Sieve::new(Ground::read(target)?, site.route.parks));
         Ok(Self {
             site,
             worker,
@@ -95,7 +95,7 @@ impl<'a> Streamer<'a> {
                 patience: Patience::default(),
             }),
             appended: site.trail.watch(),
-            intake: Intake::after(site, &committed, &tables.last_load)?,
+            intake: Intake::after(site, &committed, tables.first_load())?,
             tables,
             gate: Gate::new(committed.bookmark.clone()),
             committed,
@@ -115,8 +115,10 @@ impl<'a> Streamer<'a> {
                 && self.mode == Mode::Folded
                 && let Some((since, next)) = self.plan.as_mut().filter(|(_, next)| *next <= Instant::now())
             {
+                // What is wrong with the source's tables now does not concern a route that is kept in the past.
+                let is_kept_behind = !self.site.route.delay.is_zero() || self.site.until.lock().is_some();
                 match load::fetch_catalog(self.site, self.worker, Start::Known) {
-                    Err(fault) if fault.is_transient() => {
+                    Err(fault) if fault.is_transient() || is_kept_behind => {
                         *next = Instant::now() + pause_after(*since);
                         self.worker.status.set(State::Waiting, Some(fault));
                     }
@@ -216,7 +218,7 @@ impl<'a> Streamer<'a> {
     /// Goes back to the checkpoint, in the target and in the trail.
     fn start_over(&mut self) -> Result<(), Fault> {
         self.rollback()?;
-        self.intake = Intake::after(self.site, &self.committed, &self.tables.last_load)?;
+        self.intake = Intake::after(self.site, &self.committed, self.tables.first_load())?;
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use super::group::Hand;
 use foldhash::HashMap;
 use trailgate_config::{Collisions, OnExists, Route, Selection};
 use trailgate_databases::{LoadedTable, Target};
-use trailgate_protocol::fault::{Fault, Recovery};
+use trailgate_protocol::fault::Fault;
 use trailgate_protocol::fold::{Folding, SetAction, Slot};
 use trailgate_protocol::position::Position;
 use trailgate_protocol::schema::{Table, TableName};
@@ -43,18 +43,13 @@ pub(super) struct Mention<'a> {
 }
 
 impl Known {
-    fn new(route: &Route, table: Table, loaded_at: Position) -> Result<Self, Fault> {
+    fn new(route: &Route, table: Table, loaded_at: Position) -> Self {
         let mapping = route.mappings.behind(&table);
-        if mapping.as_ref().is_some_and(|mapping| mapping.lineage() != table.lineage) {
-            return Err(Fault::new(Recovery::Resync, "a table's rules have changed since it was loaded")
-                .table(&table.name)
-                .remedy("change them back, or give the target's table its new columns or drop it there"));
-        }
         let collisions = mapping.as_ref().map(|mapping| mapping.collisions()).unwrap_or_default();
         let cancels = collisions.on_exists == OnExists::Error
             || mapping.is_some_and(|mapping| mapping.ignores(SetAction::Delete));
         let id = super::table_id(&table.name);
-        Ok(Self { table, id, collisions, cancels, loaded_at, bound: None, own_form: None, links: Vec::new() })
+        Self { table, id, collisions, cancels, loaded_at, bound: None, own_form: None, links: Vec::new() }
     }
 
     pub fn folding(&self) -> &Folding {
@@ -78,9 +73,9 @@ impl Known {
 }
 
 impl Tables {
-    pub fn new(route: &Route, loaded: Vec<LoadedTable>) -> Result<Self, Fault> {
+    pub fn new(route: &Route, loaded: Vec<LoadedTable>) -> Self {
         let known = |loaded: LoadedTable| Some(Known::new(route, loaded.table, loaded.position?));
-        let mut known: Vec<Known> = loaded.into_iter().filter_map(known).collect::<Result<_, _>>()?;
+        let mut known: Vec<Known> = loaded.into_iter().filter_map(known).collect();
         let by_name: HashMap<_, _> =
             known.iter().enumerate().map(|(index, known)| (known.table.name.clone(), index)).collect();
         for child in 0..known.len() {
@@ -90,13 +85,18 @@ impl Tables {
                 known[parent].links.push(link);
             }
         }
-        Ok(Self {
+        Self {
             by_name,
             by_slot: HashMap::default(),
             last_load: known.iter().map(|known| &known.loaded_at).max().cloned().unwrap_or_default(),
             known,
             selection: (!route.mappings.rename_tables()).then(|| route.selection.clone()),
-        })
+        }
+    }
+
+    /// No table lacks anything from before here.
+    pub fn first_load(&self) -> Position {
+        self.known.iter().map(|known| &known.loaded_at).min().cloned().unwrap_or_default()
     }
 
     /// Whether each cascade that a delete from `table` may set off, at any depth, refers to a key that has one spelling.

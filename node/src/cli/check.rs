@@ -160,6 +160,9 @@ fn check_selection(route: &Route, survey: &Survey, section: &mut Section) {
     for idle in patterns.filter(|pattern| !survey.names.iter().any(|name| pattern.matches(name))) {
         section.warnings.push(format!("`{}` matches no table", idle.as_str()));
     }
+    section.warnings.extend(
+        route.mappings.idle_exclusions(&survey.tables).map(|idle| format!("`{idle}` in `exclude` matches no column")),
+    );
 }
 
 /// `own` are the peer's own tables.

@@ -39,7 +39,13 @@ pub(super) async fn run(host: &Host, options: &Options) -> Outcome {
     let targets: BTreeSet<&str> = routes.iter().map(|route| route.id.to.as_str()).collect();
     let targets = targets.into_iter().collect::<Vec<_>>().join(", ");
     let tables = if options.table.is_empty() { "every table of the flow".into() } else { options.table.join(", ") };
-    let loss = if is_peers { " Writes on them that a stopped route has not delivered are lost." } else { "" };
+    let loss = match routes.iter().any(|route| route.mappings.keep_past_rows()) {
+        _ if is_peers => " Writes on them that a stopped route has not delivered are lost.",
+        true => {
+            " A history or an archive keeps its rows, but will never get the changes that have not yet been applied to it."
+        }
+        false => "",
+    };
     confirm(&format!("This deletes the rows of {tables} in {targets}, and copies the source's.{loss}"), options.yes)?;
 
     let client = host.client()?;

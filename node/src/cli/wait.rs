@@ -126,7 +126,12 @@ async fn round(
         let actors: BTreeSet<ActorId> = behind.iter().flat_map(|route| actors_of(route)).collect();
         let troubles = actors.iter().filter_map(|actor| statuses.trouble(actor, advise));
         let reasons: Vec<String> = statuses.unreachable_for(behind.iter().copied()).chain(troubles).collect();
-        let still_behind = behind.iter().map(|route| format!("{} is still behind", route.id));
+        let still_behind = behind.iter().map(|route| match route.delay.is_zero() {
+            true => format!("{} is still behind", route.id),
+            false => {
+                format!("{} is still behind, and has a delay of {}", route.id, humantime::format_duration(route.delay))
+            }
+        });
         obstacles.replace(if reasons.is_empty() { still_behind.collect() } else { reasons });
 
         let is_due = |route: &&&Route| {

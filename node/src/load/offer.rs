@@ -99,6 +99,13 @@ pub fn offers(route: &Route, survey: &Survey) -> (Vec<Offer>, Vec<Fault>) {
                 None => Ok((source.clone(), None)),
             };
             match made.and_then(|made| mapping.check_column_rules(source, &made.0).map(|()| made)) {
+                // Two routes would race, the one to delete the row and the other to insert it.
+                Ok((_, Some(shaper))) if !route.place.split_with.is_empty() && shaper.may_change_range() => refused
+                    .push(
+                        Fault::definite("a table is split between flows by a column that is not in its key")
+                            .table(&source.table.name)
+                            .remedy("give hash_range a column of the key"),
+                    ),
                 Ok((definition, shaper)) => offers.push(Offer { definition, source: source.table.clone(), shaper }),
                 Err(fault) => refused.push(fault),
             }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use trailgate_config::{LoadMode, Route};
 use trailgate_databases::{Presence, Progress, Target};
-use trailgate_protocol::fault::Fault;
+use trailgate_protocol::fault::{Fault, Recovery};
 use trailgate_protocol::link::RouteId;
 use trailgate_protocol::schema::{Definition, Recipe, Table, TableName};
 
@@ -81,6 +81,16 @@ pub fn chosen_progress(target: &mut dyn Target, route: &Route) -> Result<Progres
         |table: &Table| route.selection.includes(table.source_name()) && route.mappings.behind(table).is_some();
     let (tables, left_out): (Vec<_>, Vec<_>) =
         tables.into_iter().partition(|loaded| is_taken(&loaded.table) || loaded.table.name == every_table());
+    // Batches do not say which rules shaped them, so none may be collected under other rules than a table's own.
+    let is_outdated =
+        |table: &&Table| route.mappings.behind(table).is_some_and(|mapping| mapping.lineage() != table.lineage);
+    if let Some(table) =
+        tables.iter().filter(|loaded| loaded.position.is_some()).map(|loaded| &loaded.table).find(is_outdated)
+    {
+        return Err(Fault::new(Recovery::Resync, "a table's rules have changed since it was loaded")
+            .table(&table.name)
+            .remedy("change them back, or give the target's table its new columns or drop it there"));
+    }
     left_out.iter().try_for_each(|loaded| target.forget_table(&loaded.table.name))?;
     Ok(Progress { checkpoint, tables })
 }
@@ -127,11 +137,11 @@ pub fn plan(
     let (mut destinations, mut jobs) = (HashMap::new(), Vec::new());
     for mut definition in tables {
         let name = &definition.table.name;
-        if let Some(twin) = destinations.insert(target.destination(name), name.clone()) {
+        if let Some(twin) = destinations.insert(target.destination(name), definition.table.source_name().clone()) {
             jobs.push(Err(Fault::definite("two tables would land in one table of the target")
-                .table(name)
+                .table(definition.table.source_name())
                 .cause(format!("the target does not tell it from {twin}"))
-                .remedy("rename one, or leave it out with `except`")));
+                .remedy("give one another `target`, or leave it out with `except`")));
         } else if recorded.get(name) != Some(&true) {
             let is_reload = recorded.contains_key(name) || recorded.contains_key(&every_table());
             let keeps_past_rows =
@@ -158,17 +168,17 @@ pub fn job(
         Presence::Missing(recipe) => (Some(recipe), false),
         Presence::Present { has_rows } => (None, has_rows),
     };
+    let mapping = route.mappings.behind(table).filter(|mapping| mapping.keeps_past_rows());
     let fill = match (mode, has_rows) {
         // A table that appears later may have had rows before capture noticed it.
         (LoadMode::None, _) if is_first_start || has_rows => Fill::Skip,
         (LoadMode::None, _) if route.place.closes_ring && recipe.is_none() => Fill::Skip,
         (_, false) => Fill::Insert,
+        (LoadMode::Merge, true) if mapping.as_ref().is_some_and(|mapping| mapping.is_history()) => Fill::Insert,
+        (LoadMode::Merge, true) if mapping.is_some() && !table.key.is_empty() => Fill::Merge,
         // A key that another source has is then refused, and never overwritten.
         (_, true) if !fillers(route, sharers(route).collect(), &table.name, target, 1)?.is_empty() => Fill::Insert,
         (LoadMode::Replace, true) => Fill::Replace,
-        (LoadMode::Merge, true) if route.mappings.behind(table).is_some_and(|mapping| mapping.is_history()) => {
-            Fill::Insert
-        }
         (LoadMode::Merge, true) if !table.key.is_empty() => Fill::Merge,
         (LoadMode::Merge, true) => {
             return Err(Fault::definite("a table with no key cannot be merged into one that has rows")

@@ -4,7 +4,7 @@ use super::plan::{every_table, other_fillers};
 use crate::manager::{Retired, TargetSite};
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use trailgate_config::Pattern;
+use trailgate_config::{Mapping, Pattern, Route};
 use trailgate_databases::{Cancel, Presence, Target};
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::schema::{Table, TableName};
@@ -15,9 +15,15 @@ pub fn no_such_table(pattern: &Pattern) -> Fault {
         .remedy("name it as the source does, or leave out --table to copy every table")
 }
 
-/// By the source's name or by the target's.
-fn names(pattern: &Pattern, table: &Table) -> bool {
-    pattern.matches(&table.name) || pattern.matches(table.source_name())
+/// By the target's name or by the source's. A history or an archive would lose the changes that wait for it, so the
+/// source's name means one only if the table has no plain copy.
+fn names(route: &Route, pattern: &Pattern, table: &Table) -> bool {
+    let copies = || route.mappings.of(table.source_name());
+    let is_meant = || {
+        copies().iter().all(Mapping::keeps_past_rows)
+            || !route.mappings.behind(table).is_some_and(|own| own.keeps_past_rows())
+    };
+    pattern.matches(&table.name) || (pattern.matches(table.source_name()) && is_meant())
 }
 
 /// A source that is gone can never give its rows again, so only an operator may delete them.
@@ -52,7 +58,8 @@ pub fn request_resync(sites: &[Arc<TargetSite>], patterns: &[Pattern], retired: 
     let (mut chosen, mut emptied) = (Vec::new(), BTreeSet::new());
     for route in sites.iter().map(|site| &site.route) {
         let loaded = target.of_route(&route.id.key()).progress()?.tables.into_iter().map(|loaded| loaded.table);
-        for table in loaded.filter(|table| patterns.is_empty() || patterns.iter().any(|pattern| names(pattern, table)))
+        for table in
+            loaded.filter(|table| patterns.is_empty() || patterns.iter().any(|pattern| names(route, pattern, table)))
         {
             let is_kept = route.mappings.behind(&table).is_some_and(|mapping| mapping.keeps_past_rows());
             let fillers = if table.name == every_table() || is_kept {
@@ -69,17 +76,19 @@ pub fn request_resync(sites: &[Arc<TargetSite>], patterns: &[Pattern], retired: 
                 give_up_rows(&mut *target, &table.name, spared, is_live)?;
             }
             emptied.extend((!fillers.is_empty()).then(|| table.name.clone()));
-            chosen.push((route.id.key(), table));
+            chosen.push((route, table));
         }
     }
-    if let Some(unknown) = patterns.iter().find(|pattern| !chosen.iter().any(|(_, table)| names(pattern, table))) {
+    if let Some(unknown) =
+        patterns.iter().find(|pattern| !chosen.iter().any(|(route, table)| names(route, pattern, table)))
+    {
         return Err(no_such_table(unknown));
     }
 
     target.begin()?;
     target.mark(&first.route.place.load_path.iter().map(String::as_str).collect::<Vec<_>>())?;
     emptied.iter().try_for_each(|table| target.empty(table))?;
-    chosen.iter().try_for_each(|(route, table)| target.of_route(route).mark_for_reload(table))?;
+    chosen.iter().try_for_each(|(route, table)| target.of_route(&route.id.key()).mark_for_reload(table))?;
     let afresh = || sites.iter().filter(|_| patterns.is_empty());
     for site in afresh() {
         let mut ledger = target.of_route(&site.route.id.key());

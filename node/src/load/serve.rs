@@ -85,6 +85,9 @@ fn catalog(
     let is_first = asked != Start::Known;
     catalog.tables = offers.iter().map(|offer| offer.definition.clone()).collect();
     offers.retain(|offer| offer.shaper.is_some());
+    if !route.place.awaits_tables {
+        route.mappings.check_guarded(&survey.names)?;
+    }
     if group.map_or(Ok(is_first), |group| group.is_founding(&worker.cancel))? && !route.place.awaits_tables {
         route.check_names(&survey.names)?;
     }

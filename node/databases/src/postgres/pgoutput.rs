@@ -339,7 +339,17 @@ impl<'a> Decoder<'a> {
         if let Some(root) = &root {
             columns.sort_by_key(|(_, column)| root.columns.iter().position(|name| *name == column.name));
         }
-        let key = (0..columns.len()).filter(|&index| identity != b'f' && columns[index].0.is_identity).collect();
+        // The log names no key where it has whole rows, and a mapping needs one to say which row it has failed on.
+        let asked = (identity == b'f' && (self.setup.scope.needs_old_rows)(&name))
+            .then(|| root.as_ref().map_or(oid, |root| root.oid));
+        let today = super::catalog::relations(self.setup.connection, asked)?.pop();
+        let named = today.as_ref().map_or(&[][..], |relation| relation.key(self.setup.connection.version));
+        let named =
+            if named.iter().all(|name| columns.iter().any(|(_, column)| column.name == *name)) { named } else { &[] };
+        let is_key = |(placed, column): &(Placed, trailgate_protocol::schema::Column)| {
+            if identity == b'f' { named.contains(&column.name) } else { placed.is_identity }
+        };
+        let key = (0..columns.len()).filter(|&index| is_key(&columns[index])).collect();
         let (placed, columns) = columns.into_iter().unzip();
         let shared_since = self.shared_since(&name)?;
         let table =
