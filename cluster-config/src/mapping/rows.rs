@@ -2,11 +2,14 @@
 
 use super::shape::{Output, Shaper};
 use crate::expr::{Input, Stamp, Why};
+use smallvec::SmallVec;
 use std::convert::Infallible;
 use trailgate_protocol::fault::Fault;
 use trailgate_protocol::fold::SetAction;
 use trailgate_protocol::record::{Action, Change, Record, TableId, name_row, unmapped};
 use trailgate_protocol::row::{Cell, Row, put_row};
+
+type Cells<'a> = SmallVec<[Cell<'a>; 16]>;
 
 /// The column that has no value, or none for a filter, and why.
 struct Failure(Option<usize>, Why);
@@ -29,8 +32,8 @@ impl Shaper {
     /// Puts the target's cells for `input.row`, with those that are only copied taken from `copied`.
     fn put_cells(&self, input: &Input<'_>, copied: &[Cell<'_>], is_old: bool, out: &mut Vec<u8>) -> Option<Failure> {
         let mut failure = None;
+        let before = input.old.map(|row| Input { row, old: None, ..*input });
         for (at, output) in self.outputs.iter().enumerate() {
-            let before = input.old.map(|row| Input { row, old: None, ..*input });
             let (output, input, copied) = match (output, &before) {
                 (Output::Before(of), Some(before)) => (&self.outputs[*of], before, before.row),
                 _ => (output, input, copied),
@@ -81,7 +84,7 @@ impl Shaper {
 
     /// Appends the target's row, with its length, unless the filter leaves it out. Returns whether it did.
     pub fn load(&self, row: Row<'_>, stamp: Stamp<'_>, out: &mut Vec<u8>) -> Result<bool, Fault> {
-        let (cells, start): (Vec<Cell<'_>>, _) = (row.cells().collect(), out.len());
+        let (cells, start): (Cells<'_>, _) = (row.cells().collect(), out.len());
         let input = Input { row: &cells, old: None, operation: "load", stamp };
         let failure = match self.takes(&input, false).and_then(|takes| Ok(takes && self.takes(&input, true)?)) {
             Ok(false) => return Ok(false),
@@ -125,13 +128,19 @@ impl Shaper {
         self.table.key.is_empty() || at.is_some_and(|at| self.table.key.contains(&at))
     }
 
+    /// Whether the target needs an update's old row: to find it, or for the values that the new one lacks.
+    fn must_send(&self, old: &[Cell<'_>], new: &[Cell<'_>]) -> bool {
+        let is_kept = |at: &usize| matches!(self.outputs[*at], Output::Copied(index) if old[index].is(new[index]));
+        self.table.key.is_empty() || !self.table.key.iter().all(is_kept) || new.iter().any(|cell| cell.is_absent())
+    }
+
     fn put_change(
         &self,
         Chosen { action, input, logged }: &Chosen<'_>,
         id: TableId,
         out: &mut Vec<u8>,
     ) -> Option<Failure> {
-        match (action, input.old) {
+        match (action, input.old.filter(|old| self.must_send(old, logged))) {
             _ if self.mapping.is_history() || *action == SetAction::Insert => {
                 Action::Insert.put(id, out);
                 self.put_row(input, input.row, false, out)
@@ -168,9 +177,9 @@ impl Shaper {
             Change::Update { old, new } => (SetAction::Update, old, new),
             Change::Delete { old } => (SetAction::Delete, Some(old), old),
         };
-        let (old, logged): (Option<Vec<Cell<'_>>>, Vec<Cell<'_>>) =
+        let (old, logged): (Option<Cells<'_>>, Cells<'_>) =
             (old.map(|old| old.cells().collect()), new.cells().collect());
-        let filled: Option<Vec<Cell<'_>>> = old
+        let filled: Option<Cells<'_>> = old
             .as_ref()
             .filter(|_| logged.iter().any(|cell| cell.is_absent()))
             .map(|old| logged.iter().zip(old).map(|(new, old)| if new.is_absent() { *old } else { *new }).collect());
